@@ -1,0 +1,109 @@
+# make              build/baton
+# make test         every test that needs no GPU (test-unit and test-e2e are its halves)
+# make test-gpu     the tests that need a card
+#
+# CUDA=0            leave out the GPU back end, even if nvcc is found
+# CUDA_ARCHS="90a"  the cards to compile for (default: the visible ones, else all that are supported)
+# SANITIZE=address,undefined or thread: a CPU build in a folder of its own
+#
+# Sources are found by wildcard. One C test is built by its name: make build/tests/unit/parallel_test
+
+comma := ,
+BUILD ?= build$(if $(SANITIZE),/$(subst $(comma),-,$(SANITIZE)))
+CCACHE := $(shell command -v ccache)
+ifeq ($(origin CC),default)
+CC := $(CCACHE) gcc
+endif
+NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard /usr/local/cuda/bin/nvcc))
+CUDA ?= $(if $(SANITIZE),0,$(if $(and $(NVCC),$(wildcard engine/cuda/*.cu)),1,0))
+
+CFLAGS ?= -O2 -g
+BATON_CPPFLAGS := -I. -isystem $(BUILD)/generated -D_GNU_SOURCE
+BATON_CFLAGS := -std=gnu11 -pthread -Wall -Wextra -Werror -Wno-missing-field-initializers -fstack-protector-strong
+STATIC_LIBRARIES := nng mbedtls mbedx509 mbedcrypto lmdb zstd protobuf-c event_openssl event_pthreads event \
+	ssl crypto pcre2-8 utf8proc json-c xxhash z
+BATON_LIBRARIES := $(STATIC_LIBRARIES:%=-l:lib%.a) -lm -static-libgcc
+ifdef SANITIZE
+BATON_CFLAGS += -fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer
+endif
+
+find = $(sort $(shell find $(wildcard $(1)) -name '$(2)'))
+objects = $(patsubst %,$(BUILD)/objects/%.o,$(1))
+PROTOS := $(wildcard proto/*.proto)
+GENERATED := $(PROTOS:%.proto=$(BUILD)/generated/%.pb-c.c)
+SOURCES := $(filter-out engine/cuda/%,$(call find,common proto engine statestore node router,*.c)) $(GENERATED)
+
+ifeq ($(CUDA),1)
+CUDA_HOME ?= $(abspath $(dir $(realpath $(NVCC)))..)
+VISIBLE_ARCHS := $(sort $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | \
+	sed -n 's/^\([0-9]*\)\.\([0-9]\)$$/\1\2/p' | sed 's/^90$$/90a/'))
+CUDA_ARCHS ?= $(or $(VISIBLE_ARCHS),80 89 90a 100 120)
+# The PTX of sm_80 lets the driver compile for cards that came later.
+GENCODE := $(foreach arch,$(CUDA_ARCHS:sm_%=%),-gencode arch=compute_$(arch),code=sm_$(arch)) \
+	$(if $(filter 80 sm_80,$(CUDA_ARCHS)),-gencode arch=compute_80$(comma)code=compute_80)
+NVCCFLAGS ?= -O3 -lineinfo
+BATON_NVCCFLAGS := -std=c++17 $(GENCODE) -Werror all-warnings -Xcompiler -Wall,-Wextra,-Werror
+BATON_CPPFLAGS += -DBATON_CUDA -isystem $(CUDA_HOME)/include
+BATON_LIBRARIES += -L$(CUDA_HOME)/lib64 -L$(CUDA_HOME)/lib -lcudart_static -l:libstdc++.a
+SOURCES += $(call find,engine/cuda,*.c) $(call find,engine/cuda,*.cu)
+GPU_TESTS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/gpu/*_test.c))
+endif
+
+UNIT_TESTS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/unit/*_test.c))
+UNIT_SUPPORT := $(call objects,$(filter-out %_test.c,$(wildcard tests/unit/*.c)))
+GPU_SUPPORT := $(call objects,$(filter-out %_test.c,$(wildcard tests/gpu/*.c tests/gpu/*.cu)))
+COMPILE := $(CC) $(BATON_CPPFLAGS) $(CPPFLAGS) $(BATON_CFLAGS) $(CFLAGS)
+COMPILE_CUDA := $(CCACHE) $(NVCC) $(BATON_CPPFLAGS) $(BATON_NVCCFLAGS) $(NVCCFLAGS)
+LINK = $(CC) $(BATON_CFLAGS) $(CFLAGS) $(LDFLAGS) -o $@ $^ $(BATON_LIBRARIES)
+
+.PHONY: all test test-unit test-gpu clean FORCE
+.SECONDARY:
+.DELETE_ON_ERROR:
+MAKEFLAGS += --no-builtin-rules
+
+all: $(BUILD)/baton
+
+$(BUILD)/baton: $(call objects,$(wildcard cli/*.c)) $(BUILD)/libbaton.a
+	@echo "link $@"
+	@$(LINK)
+
+$(BUILD)/libbaton.a: $(call objects,$(SOURCES)) $(BUILD)/SOURCES.setting
+	@rm -f $@ && $(AR) qcsT $@ $(filter %.o,$^)
+
+$(BUILD)/objects/%.c.o: %.c $(BUILD)/COMPILE.setting | $(GENERATED)
+	@echo "cc   $<" && mkdir -p $(@D)
+	@$(COMPILE) -MD -MP -c $< -o $@
+
+$(BUILD)/objects/%.cu.o: %.cu $(BUILD)/COMPILE_CUDA.setting
+	@echo "nvcc $<" && mkdir -p $(@D)
+	@$(COMPILE_CUDA) -MD -MP -MF $(@:.o=.d) -c $< -o $@
+
+# Included as "proto/NAME.pb-c.h"; one .proto imports another as "proto/NAME.proto".
+$(BUILD)/generated/%.pb-c.c $(BUILD)/generated/%.pb-c.h: %.proto
+	@mkdir -p $(BUILD)/generated
+	protoc-c --c_out=$(BUILD)/generated $<
+
+# Holds a variable's value, and is touched only when that changes, so that other flags rebuild what they affect.
+$(BUILD)/%.setting: FORCE
+	@mkdir -p $(@D) && echo '$($*)' | cmp -s - $@ || echo '$($*)' > $@
+
+$(BUILD)/tests/unit/%: $(BUILD)/objects/tests/unit/%.c.o $(UNIT_SUPPORT) $(BUILD)/libbaton.a
+	@mkdir -p $(@D) && $(LINK)
+
+$(BUILD)/tests/gpu/%: $(BUILD)/objects/tests/gpu/%.c.o $(GPU_SUPPORT) $(UNIT_SUPPORT) $(BUILD)/libbaton.a
+	@mkdir -p $(@D) && $(LINK)
+
+run_each = status=0; for program in $(1); do $$program || status=1; done; exit $$status
+
+test: test-unit
+
+test-unit: $(UNIT_TESTS)
+	@$(call run_each,$^)
+
+test-gpu: $(GPU_TESTS)
+	@$(call run_each,$^)
+
+clean:
+	rm -rf build
+
+-include $(if $(wildcard $(BUILD)/objects),$(call find,$(BUILD)/objects,*.d))

@@ -1,0 +1,32 @@
+#include "common/signals.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <unistd.h>
+
+#include "common/clock.h"
+
+static sigset_t stop_signals;
+static bool stopping;
+
+void signals_hold(void) {
+    sigemptyset(&stop_signals);
+    sigaddset(&stop_signals, SIGTERM);
+    sigaddset(&stop_signals, SIGINT);
+    pthread_sigmask(SIG_BLOCK, &stop_signals, NULL);
+    signal(SIGPIPE, SIG_IGN);
+}
+
+bool signals_wait_stop(int64_t timeout_ms) {
+    struct timespec timeout = clock_timespec(timeout_ms);
+    while (!stopping) {
+        stopping = sigtimedwait(&stop_signals, NULL, timeout_ms == SIGNALS_FOREVER ? NULL : &timeout) > 0;
+        if (!stopping && errno != EINTR)
+            break;
+    }
+    return stopping;
+}
+
+void signals_request_stop(void) {
+    kill(getpid(), SIGTERM);
+}

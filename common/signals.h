@@ -1,0 +1,16 @@
+// Waiting for the order to stop: SIGTERM or SIGINT.
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#define SIGNALS_FOREVER INT64_C(-1)
+
+// A daemon calls this before it starts any thread. From then on the two signals are held for signals_wait_stop,
+// and SIGPIPE is ignored.
+void signals_hold(void);
+// Whether the order has come, waiting up to `timeout_ms` for it (0 only looks). Once true, always true. One thread
+// at a time.
+bool signals_wait_stop(int64_t timeout_ms);
+// Gives the order from inside the process; any thread.
+void signals_request_stop(void);

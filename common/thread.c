@@ -1,0 +1,26 @@
+#include "common/thread.h"
+
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/log.h"
+
+pthread_t thread_start(const char *name, void *(*body)(void *), void *argument) {
+    pthread_t thread;
+    int status = pthread_create(&thread, NULL, body, argument);
+    if (status != 0) {
+        log_error("cannot start the thread %s: %s", name, strerror(status));
+        abort();
+    }
+    char short_name[16];
+    snprintf(short_name, sizeof short_name, "%s", name);
+    pthread_setname_np(thread, short_name);
+    return thread;
+}
+
+int thread_cpu_count(void) {
+    cpu_set_t allowed;
+    return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
+}

@@ -56,7 +56,7 @@ COMPILE := $(CC) $(BATON_CPPFLAGS) $(CPPFLAGS) $(BATON_CFLAGS) $(CFLAGS)
 COMPILE_CUDA := $(CCACHE) $(NVCC) $(BATON_CPPFLAGS) $(BATON_NVCCFLAGS) $(NVCCFLAGS)
 LINK = $(CC) $(BATON_CFLAGS) $(CFLAGS) $(LDFLAGS) -o $@ $^ $(BATON_LIBRARIES)
 
-.PHONY: all test test-unit test-gpu clean FORCE
+.PHONY: all test test-unit test-e2e test-gpu clean FORCE
 .SECONDARY:
 .DELETE_ON_ERROR:
 MAKEFLAGS += --no-builtin-rules
@@ -95,7 +95,18 @@ $(BUILD)/tests/gpu/%: $(BUILD)/objects/tests/gpu/%.c.o $(GPU_SUPPORT) $(UNIT_SUP
 
 run_each = status=0; for program in $(1); do $$program || status=1; done; exit $$status
 
-test: test-unit
+VENV := build/venv
+PYTEST := $(VENV)/bin/python -m pytest -q --baton=$(BUILD)/baton $(PYTEST_FLAGS)
+
+$(VENV)/installed: tests/requirements.txt
+	python3 -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --disable-pip-version-check -r $<
+	@touch $@
+
+test: test-unit test-e2e
+
+test-e2e: $(BUILD)/baton $(VENV)/installed
+	$(PYTEST)
 
 test-unit: $(UNIT_TESTS)
 	@$(call run_each,$^)

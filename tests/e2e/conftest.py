@@ -1,0 +1,52 @@
+"""Fixtures. On a GPU machine: python3 -m pytest --device=cuda:0 [--model=MODEL] [--baton=BINARY]"""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+from cluster import ROOT, TINY_MODEL, Cluster, Router
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--baton", default=str(ROOT / "build/baton"), help="the binary under test")
+    parser.addoption("--device", default="cpu", help="where nodes run: cpu or cuda:N")
+    parser.addoption("--model", default=str(TINY_MODEL), help="what nodes load")
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if item.get_closest_marker("tiny") and Path(item.config.getoption("model")).resolve() != TINY_MODEL:
+        pytest.skip("needs the tiny model")
+
+
+def _cluster(config: pytest.Config, directory: Path) -> Iterator[Cluster]:
+    binary = Path(config.getoption("baton")).resolve()
+    cluster = Cluster(binary, config.getoption("model"), config.getoption("device"), directory)
+    yield cluster
+    cluster.close()
+
+
+@pytest.fixture
+def cluster(pytestconfig: pytest.Config, tmp_path: Path) -> Iterator[Cluster]:
+    """Its daemons last for one test."""
+    yield from _cluster(pytestconfig, tmp_path)
+
+
+@pytest.fixture(scope="module")
+def module_cluster(pytestconfig: pytest.Config, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Cluster]:
+    """Its daemons last for a file of tests."""
+    yield from _cluster(pytestconfig, tmp_path_factory.mktemp("cluster"))
+
+
+@pytest.fixture(scope="module")
+def router(module_cluster: Cluster) -> Router:
+    """A router with one node and one store, shared by a file of tests that harm none of them."""
+    stores = [module_cluster.store(wait=False)]
+    return module_cluster.router(nodes=[module_cluster.node(stores=stores)], stores=stores)
+
+
+@pytest.fixture(scope="session")
+def expected() -> Any:
+    """What transformers computes for the tiny model."""
+    return json.loads(TINY_MODEL.with_name("expected.json").read_text())

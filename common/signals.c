@@ -2,6 +2,10 @@
 
 #include <errno.h>
 #include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 #include "common/clock.h"
@@ -15,6 +19,18 @@ void signals_hold(void) {
     sigaddset(&stop_signals, SIGINT);
     pthread_sigmask(SIG_BLOCK, &stop_signals, NULL);
     signal(SIGPIPE, SIG_IGN);
+}
+
+void signals_announce_ready(void) {
+    static const char message[] = "READY=1";
+    const char *path = getenv("NOTIFY_SOCKET");
+    if (!path)
+        return;
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    snprintf(address.sun_path, sizeof address.sun_path, "%s", path);
+    int sender = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    sendto(sender, message, sizeof message - 1, MSG_DONTWAIT, (struct sockaddr *)&address, sizeof address);
+    close(sender);
 }
 
 bool signals_wait_stop(int64_t timeout_ms) {

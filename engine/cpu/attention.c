@@ -1,0 +1,123 @@
+// The attention mixer. New keys and values are stored first and read back like the old ones, so it does not matter
+// where a prompt is cut.
+#include "engine/cpu/cpu.h"
+#include "engine/model/half.h"
+
+// The query heads that share each decoded tile of KV.
+enum { TASK_HEADS = 128 };
+
+// Where a position's keys start; its values follow them.
+static uint8_t *kv_at(const Cpu *cpu, const StepItem *item, int position) {
+    const EnginePlan *plan = &cpu->engine.plan;
+    size_t token = (size_t)item->blocks[position / BLOCK_TOKENS] * BLOCK_TOKENS + (size_t)(position % BLOCK_TOKENS);
+    return cpu->blocks + token * plan->token_bytes +
+           kv_layer_offset(&cpu->model->shape, plan->kv_type, cpu->layer->mixer_index);
+}
+
+static void store_q8_group(const float *values, uint8_t *codes, uint8_t *half) {
+    float largest = 0;
+    for (int i = 0; i < QUANT_GROUP; i++)
+        largest = fabsf(values[i]) > largest || isnan(values[i]) ? fabsf(values[i]) : largest;
+    half_store(half, largest / 127);
+    float scale = half_at(half);
+    for (int i = 0; i < QUANT_GROUP; i++)
+        codes[i] = (uint8_t)(scale > 0 ? (int)fmaxf(-127, fminf(127, rintf(values[i] / scale))) : 0);
+}
+
+static void store_row(KvType type, const float *values, uint8_t *row) {
+    for (size_t i = 0; type == KV_F16 && i < HEAD_SIZE; i++)
+        half_store(row + 2 * i, values[i]);
+    for (size_t i = 0; type == KV_Q8 && i < HEAD_SIZE; i += QUANT_GROUP)
+        store_q8_group(values + i, row + i, row + HEAD_SIZE + i / QUANT_GROUP * 2);
+}
+
+typedef struct {
+    float cosines[ROTARY_SIZE / 2], sines[ROTARY_SIZE / 2];
+} Rotation;
+
+static void norm_and_rotate(const Cpu *cpu, const float *in, const Tensor *weights, const Rotation *by, float *out) {
+    cpu_norm(cpu, in, weights, out);
+    for (int i = 0; i < ROTARY_SIZE / 2; i++) {
+        float first = out[i], second = out[i + ROTARY_SIZE / 2];
+        out[i] = first * by->cosines[i] - second * by->sines[i];
+        out[i + ROTARY_SIZE / 2] = first * by->sines[i] + second * by->cosines[i];
+    }
+}
+
+// Where the queries of a row's group of heads are in `prepared`: those that a task takes lie together.
+static float *queries_at(const Cpu *cpu, size_t row, size_t kv_head) {
+    const Shape *shape = &cpu->model->shape;
+    size_t group = (size_t)(shape->query_heads / shape->kv_heads);
+    return cpu->prepared + (kv_head * (size_t)cpu->row_count + row) * group * HEAD_SIZE;
+}
+
+static void prepare_task(void *context, size_t row, int thread) {
+    (void)thread;
+    const Cpu *cpu = context;
+    const Shape *shape = &cpu->model->shape;
+    const StepItem *item = cpu->rows[row].item;
+    int position = item->position + cpu->rows[row].index;
+    Rotation rotation;
+    for (int i = 0; i < ROTARY_SIZE / 2; i++)
+        sincosf((float)position * cpu->frequencies[i], &rotation.sines[i], &rotation.cosines[i]);
+
+    size_t kv_heads = (size_t)shape->kv_heads, group = (size_t)shape->query_heads / kv_heads;
+    const float *in = cpu->projection + row * (size_t)attention_projection_width(shape);
+    for (size_t head = 0; head < (size_t)shape->query_heads; head++, in += (size_t)2 * HEAD_SIZE) {
+        float *query = queries_at(cpu, row, head / group) + head % group * HEAD_SIZE;
+        norm_and_rotate(cpu, in, &cpu->layer->attention.q_norm, &rotation, query);
+        for (int i = 0; i < HEAD_SIZE; i++)
+            query[i] /= sqrtf(HEAD_SIZE);
+    }
+    KvType type = cpu->engine.plan.kv_type;
+    uint8_t *stored = kv_at(cpu, item, position);
+    for (size_t head = 0; head < kv_heads; head++) {
+        float key[HEAD_SIZE];
+        norm_and_rotate(cpu, in + head * HEAD_SIZE, &cpu->layer->attention.k_norm, &rotation, key);
+        store_row(type, key, stored + head * kv_row_bytes(type));
+        store_row(type, in + (kv_heads + head) * HEAD_SIZE, stored + (kv_heads + head) * kv_row_bytes(type));
+    }
+}
+
+// A task starts at every few tokens of an item and takes them all; the tasks of the rows between do nothing.
+static void attend_task(void *context, size_t task, int thread) {
+    const Cpu *cpu = context;
+    const Shape *shape = &cpu->model->shape;
+    size_t kv_heads = (size_t)shape->kv_heads, kv_head = task % kv_heads;
+    size_t row = (size_t)cpu->row_count - 1 - task / kv_heads; // the longest first
+    const StepItem *item = cpu->rows[row].item;
+    int group = shape->query_heads / shape->kv_heads, index = cpu->rows[row].index, tokens = TASK_HEADS / group;
+    if (index % tokens != 0)
+        return;
+    tokens = item->token_count - index < tokens ? item->token_count - index : tokens;
+    int count = tokens * group, length = item->position + index + tokens;
+    Attention heads[TASK_HEADS];
+    for (int i = 0; i < count; i++)
+        heads[i] = (Attention){.largest = -INFINITY, .length = item->position + index + i / group + 1};
+
+    KvTile tile = {.type = cpu->engine.plan.kv_type, .stride = cpu->engine.plan.token_bytes};
+    for (; tile.position < length; tile.position += KV_TILE) {
+        tile.keys = kv_at(cpu, item, tile.position) + kv_head * kv_row_bytes(tile.type);
+        tile.values = tile.keys + kv_heads * kv_row_bytes(tile.type);
+        tile.count = length - tile.position < KV_TILE ? length - tile.position : KV_TILE;
+        cpu->kernels->attend(&tile, queries_at(cpu, row, kv_head), heads, count, cpu_scratch(cpu, thread));
+    }
+    for (int i = 0; i < count; i++) {
+        size_t token = row + (size_t)(i / group), head = kv_head * (size_t)group + (size_t)(i % group);
+        const float *gate =
+            cpu->projection + token * (size_t)attention_projection_width(shape) + (2 * head + 1) * HEAD_SIZE;
+        for (int n = 0; n < HEAD_SIZE; n++)
+            heads[i].sum[n] /= heads[i].total;
+        float *out = cpu->mixed + (token * (size_t)shape->query_heads + head) * HEAD_SIZE;
+        cpu->kernels->sigmoid_gate(gate, heads[i].sum, out, HEAD_SIZE);
+    }
+}
+
+void cpu_attention(Cpu *cpu) {
+    const Layer *layer = cpu->layer;
+    const Tensor *tensors[] = {&layer->attention.q, &layer->attention.k, &layer->attention.v};
+    int width = cpu_project(cpu, tensors, 3, cpu->projection);
+    cpu_tap(cpu, TAP_PROJECTION, cpu->projection, cpu->row_count, width);
+    parallel_for(cpu->parallel, (size_t)cpu->row_count, prepare_task, cpu);
+    parallel_for(cpu->parallel, (size_t)cpu->row_count * (size_t)cpu->model->shape.kv_heads, attend_task, cpu);
+}

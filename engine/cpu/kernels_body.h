@@ -1,0 +1,172 @@
+// The kernels, written once over a Vector of LANES floats. Each kernels_*.c defines that type and a few operations on
+// it, then includes this file.
+//
+// A dot product is summed lane by lane over CHUNK columns, then across the lanes, then over the chunks. One token reads
+// the weights as stored and is bound by memory; several share a decoded tile that fits the first-level cache and are
+// bound by arithmetic. Both do the same operations in the same order.
+#pragma once
+
+#include <math.h>
+
+#define INLINE TARGET static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+enum { TILE_ROWS = 4, CHUNK = 1024, GROUP_VECTORS = QUANT_GROUP / LANES, STRIP_VECTORS = 8 };
+typedef int32_t Integers __attribute__((vector_size(sizeof(Vector))));
+typedef float Quad __attribute__((vector_size(4 * sizeof(float))));
+
+INLINE Vector load(const void *values) {
+    Vector vector;
+    memcpy(&vector, values, sizeof vector);
+    return vector;
+}
+
+INLINE void store(float *values, Vector vector) {
+    memcpy(values, &vector, sizeof vector);
+}
+
+INLINE Quad fold(Vector vector) {
+    Quad quads[LANES / 4];
+    memcpy(quads, &vector, sizeof vector);
+    UNROLL for (int i = 1; i < LANES / 4; i++) quads[0] += quads[i];
+    return quads[0];
+}
+
+INLINE float sum_lanes(Vector vector) {
+    Quad quad = fold(vector);
+    return (quad[0] + quad[2]) + (quad[1] + quad[3]);
+}
+
+// sum_lanes() of four vectors at once.
+INLINE Quad sum_lanes_of_four(const Vector vectors[4]) {
+    Quad a = fold(vectors[0]), b = fold(vectors[1]), c = fold(vectors[2]), d = fold(vectors[3]);
+    Quad ab = __builtin_shufflevector(a, b, 0, 1, 4, 5) + __builtin_shufflevector(a, b, 2, 3, 6, 7);
+    Quad cd = __builtin_shufflevector(c, d, 0, 1, 4, 5) + __builtin_shufflevector(c, d, 2, 3, 6, 7);
+    return __builtin_shufflevector(ab, cd, 0, 2, 4, 6) + __builtin_shufflevector(ab, cd, 1, 3, 5, 7);
+}
+
+// Within two units in the last place; 0 below -87, exp(88) above 88, and NaN for NaN.
+INLINE Vector exponential(Vector x) {
+    Integers tiny = x<splat(-87), huge = x> splat(88);
+    x = (Vector)(((Integers)x & ~(tiny | huge)) | ((Integers)splat(88) & huge));
+    const Vector rounder = splat(0x1.8p23f + 127); // leaves the biased exponent in the lowest bits
+    Vector rounded = multiply_add(x, splat(1.442695041f), rounder), twos = rounded - rounder;
+    Vector rest = multiply_add(twos, splat(2.12194440e-4f), multiply_add(twos, splat(-0.693359375f), x));
+    static const float series[] = {1 / 720.0f, 1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 1 / 2.0f, 1, 1};
+    Vector result = splat(1 / 5040.0f);
+    UNROLL for (int i = 0; i < 7; i++) result = multiply_add(result, rest, splat(series[i]));
+    return result * (Vector)(((Integers)rounded & 0xff & ~tiny) << 23);
+}
+
+INLINE Vector sigmoid(Vector x) {
+    return splat(1) / (splat(1) + exponential(-x));
+}
+
+#include "engine/cpu/kernels_multiply.h"
+
+TARGET static void decode_kv(KvType type, const uint8_t *row, size_t stride, int count, float *out) {
+    for (int position = 0; position < count; position++, row += stride, out += HEAD_SIZE)
+        for (size_t at = 0; at < HEAD_SIZE; at += QUANT_GROUP) {
+            Vector scale = type == KV_F16 ? splat(1) : splat_half(row + HEAD_SIZE + at / QUANT_GROUP * 2);
+            UNROLL for (size_t i = at; i < at + QUANT_GROUP; i += LANES)
+                store(out + i, type == KV_F16 ? load_halves(row + 2 * i) : load_codes(row + i) * scale);
+        }
+}
+
+// Turns a tile's scores into weights, and returns the factor that brings the earlier tiles to the same scale.
+INLINE float weigh(Attention *head, float *scores, int count) {
+    float largest = head->largest;
+    for (int i = 0; i < KV_TILE; i++) {
+        scores[i] = i < count ? scores[i] : -INFINITY;
+        largest = scores[i] > largest ? scores[i] : largest;
+    }
+    Vector total = splat(0);
+    for (int i = 0; i < KV_TILE; i += LANES) {
+        Vector weights = exponential(load(scores + i) - splat(largest));
+        store(scores + i, weights);
+        total += weights;
+    }
+    float factor = largest == head->largest ? 1 : expf(head->largest - largest);
+    head->largest = largest;
+    head->total = head->total * factor + sum_lanes(total);
+    return factor;
+}
+
+INLINE void add_values(Attention *head, float *scores, const float *values, int count) {
+    Vector factor = splat(weigh(head, scores, count));
+    for (size_t strip = 0; strip < HEAD_SIZE; strip += (size_t)STRIP_VECTORS * LANES) {
+        Vector sums[STRIP_VECTORS];
+        UNROLL for (size_t v = 0; v < STRIP_VECTORS; v++) sums[v] = load(head->sum + strip + v * LANES) * factor;
+        for (size_t i = 0; i < (size_t)count; i++)
+            UNROLL for (size_t v = 0; v < STRIP_VECTORS; v++) sums[v] =
+                multiply_add(splat(scores[i]), load(values + i * HEAD_SIZE + strip + v * LANES), sums[v]);
+        UNROLL for (size_t v = 0; v < STRIP_VECTORS; v++) store(head->sum + strip + v * LANES, sums[v]);
+    }
+}
+
+TARGET static void attend(const KvTile *tile, const float *queries, Attention *heads, int count, float *scratch) {
+    float *decoded = scratch, *scores = scratch + (size_t)KV_TILE * HEAD_SIZE;
+    decode_kv(tile->type, tile->keys, tile->stride, tile->count, decoded);
+    for (size_t first = 0; first < (size_t)tile->count; first += TILE_ROWS) {
+        Product keys = {.rows = TILE_ROWS, .count = count, .in_stride = HEAD_SIZE, .out_stride = KV_TILE};
+        multiply_tile(&keys, decoded + first * HEAD_SIZE, HEAD_SIZE, HEAD_SIZE, queries, scores + first, false);
+    }
+    decode_kv(tile->type, tile->values, tile->stride, tile->count, decoded);
+    for (int head = 0; head < count; head++, scores += KV_TILE) {
+        int visible = heads[head].length - tile->position;
+        if (visible > 0)
+            add_values(&heads[head], scores, decoded, visible < tile->count ? visible : tile->count);
+    }
+}
+
+TARGET static void delta(float *state, const float *q, const float *k, const float *v, float decay, float beta,
+                         float *out) {
+    enum { VECTORS = LANES == 16 ? 8 : 4 };
+    for (size_t strip = 0; strip < GDN_HEAD_SIZE; strip += (size_t)VECTORS * LANES) {
+        Vector change[VECTORS] = {0}, result[VECTORS] = {0};
+        for (size_t i = 0; i < GDN_HEAD_SIZE; i++)
+            UNROLL for (size_t n = 0; n < VECTORS; n++) change[n] =
+                multiply_add(load(state + i * GDN_HEAD_SIZE + strip + n * LANES), splat(k[i]), change[n]);
+        UNROLL for (size_t n = 0; n < VECTORS; n++) change[n] =
+            multiply_add(change[n], splat(-decay), load(v + strip + n * LANES)) * splat(beta);
+        for (size_t i = 0; i < GDN_HEAD_SIZE; i++) {
+            Vector key = splat(k[i]), query = splat(q[i]);
+            UNROLL for (size_t n = 0; n < VECTORS; n++) {
+                float *cells = state + i * GDN_HEAD_SIZE + strip + n * LANES;
+                Vector updated = multiply_add(key, change[n], load(cells) * splat(decay));
+                store(cells, updated);
+                result[n] = multiply_add(updated, query, result[n]);
+            }
+        }
+        UNROLL for (size_t n = 0; n < VECTORS; n++) store(out + strip + n * LANES, result[n]);
+    }
+}
+
+TARGET static void convolve(const float *taps, const float *const inputs[CONV_WIDTH], float *out) {
+    float sums[GDN_HEAD_SIZE];
+    for (size_t i = 0; i < GDN_HEAD_SIZE; i++)
+        sums[i] = taps[4 * i] * inputs[0][i] + taps[4 * i + 1] * inputs[1][i] + taps[4 * i + 2] * inputs[2][i] +
+                  taps[4 * i + 3] * inputs[3][i];
+    for (int i = 0; i < GDN_HEAD_SIZE; i += LANES)
+        store(out + i, load(sums + i) * sigmoid(load(sums + i)));
+}
+
+TARGET static float sum_of_squares(const float *values, int count) {
+    Vector sum = splat(0);
+    for (int i = 0; i < count; i += LANES)
+        sum = multiply_add(load(values + i), load(values + i), sum);
+    return sum_lanes(sum);
+}
+
+TARGET static void silu_gate(const float *gate, const float *values, float *out, int count) {
+    for (int i = 0; i < count; i += LANES)
+        store(out + i, load(gate + i) * sigmoid(load(gate + i)) * load(values + i));
+}
+
+TARGET static void sigmoid_gate(const float *gate, const float *values, float *out, int count) {
+    for (int i = 0; i < count; i += LANES)
+        store(out + i, sigmoid(load(gate + i)) * load(values + i));
+}
+
+const Kernels KERNELS = {KERNELS_NAME, is_supported,   multiply,  attend,      delta,
+                         convolve,     sum_of_squares, silu_gate, sigmoid_gate};

@@ -1,0 +1,235 @@
+#include "engine/model/gguf.h"
+
+#include "common/memory.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum { MAX_KEYS = 1 << 12, MAX_TENSORS = 1 << 14, DEFAULT_ALIGNMENT = 32 };
+
+struct Gguf {
+    uint8_t *bytes;
+    size_t size, data_offset, alignment;
+    GgufValue *values;
+    GgufTensor *tensors;
+    size_t value_count, tensor_count;
+};
+
+// Past the end it gives zeros and sets `overrun`, so that callers check once.
+typedef struct {
+    const uint8_t *at;
+    size_t left;
+    bool overrun;
+} Reader;
+
+static const uint8_t element_sizes[GGUF_TYPE_COUNT] = {1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8};
+
+static const uint8_t *take(Reader *reader, uint64_t count, size_t size) {
+    const uint8_t *start = reader->at;
+    reader->overrun |= count > reader->left / size;
+    if (!reader->overrun) {
+        reader->at += count * size;
+        reader->left -= count * size;
+    }
+    return start;
+}
+
+static uint64_t take_integer(Reader *reader, size_t size) {
+    uint64_t value = 0;
+    const uint8_t *bytes = take(reader, 1, size);
+    if (!reader->overrun)
+        memcpy(&value, bytes, size);
+    return value;
+}
+
+static Text take_text(Reader *reader) {
+    uint64_t length = take_integer(reader, 8);
+    const char *bytes = (const char *)take(reader, length, 1);
+    return (Text){bytes, reader->overrun ? 0 : length};
+}
+
+static bool read_value(Reader *reader, GgufValue *value, Error *error) {
+    value->key = take_text(reader);
+    uint64_t type = take_integer(reader, 4);
+    value->is_array = type == GGUF_ARRAY;
+    if (value->is_array)
+        type = take_integer(reader, 4);
+    value->count = value->is_array ? take_integer(reader, 8) : 1;
+    if (type >= GGUF_TYPE_COUNT || type == GGUF_ARRAY)
+        return error_set(error, ERROR_CORRUPT, "the header is damaged: a key has the unknown type %d", (int)type);
+    value->type = (GgufType)type;
+    value->data = reader->at;
+    if (type != GGUF_STRING)
+        take(reader, value->count, element_sizes[type]);
+    for (size_t i = 0; type == GGUF_STRING && i < value->count && !reader->overrun; i++)
+        take_text(reader);
+    return true;
+}
+
+static bool read_tensor(Reader *reader, GgufTensor *tensor, Error *error) {
+    tensor->name = take_text(reader);
+    uint64_t rank = take_integer(reader, 4);
+    if (rank > GGUF_MAX_RANK)
+        return error_set(error, ERROR_CORRUPT, "the header is damaged: a tensor has %zu dimensions", (size_t)rank);
+    for (uint64_t i = 0; i < GGUF_MAX_RANK; i++)
+        tensor->sizes[i] = i < rank ? take_integer(reader, 8) : 1;
+    tensor->type = (uint32_t)take_integer(reader, 4);
+    tensor->offset = take_integer(reader, 8);
+    return true;
+}
+
+static bool has_at(const Gguf *gguf, size_t offset, const char *start) {
+    return gguf->size >= offset + strlen(start) && memcmp(gguf->bytes + offset, start, strlen(start)) == 0;
+}
+
+static bool check_magic(const Gguf *gguf, Error *error) {
+    if (has_at(gguf, 0, "GGUF"))
+        return true;
+    const char *what = has_at(gguf, 0, "version https://git-lfs") ? "a Git LFS pointer; fetch it with `git lfs pull`"
+                       : has_at(gguf, 0, "<")                     ? "a web page; download the file itself"
+                       : has_at(gguf, 8, "{\"")                   ? "safetensors; convert it to GGUF"
+                                                : "something else, which does not start with \"GGUF\"";
+    return error_set(error, ERROR_INVALID, "this is not a GGUF file but %s", what);
+}
+
+static bool read_header(Gguf *gguf, Error *error) {
+    Reader reader = {gguf->bytes + 4, gguf->size - 4, false};
+    uint64_t version = take_integer(&reader, 4);
+    gguf->tensor_count = take_integer(&reader, 8);
+    gguf->value_count = take_integer(&reader, 8);
+    if (!reader.overrun && version != 2 && version != 3)
+        return error_set(error, ERROR_INVALID, "GGUF version %zu is not one that Baton reads (2 or 3, little-endian)",
+                         (size_t)version);
+    if (gguf->tensor_count > MAX_TENSORS || gguf->value_count > MAX_KEYS)
+        return error_set(error, ERROR_CORRUPT, "the header is damaged: it claims %zu tensors and %zu keys",
+                         gguf->tensor_count, gguf->value_count);
+    gguf->values = memory_zeroed(gguf->value_count, sizeof *gguf->values);
+    gguf->tensors = memory_zeroed(gguf->tensor_count, sizeof *gguf->tensors);
+    for (size_t i = 0; i < gguf->value_count; i++)
+        if (!read_value(&reader, &gguf->values[i], error))
+            return false;
+    for (size_t i = 0; i < gguf->tensor_count; i++)
+        if (!read_tensor(&reader, &gguf->tensors[i], error))
+            return false;
+    if (reader.overrun)
+        return error_set(error, ERROR_CORRUPT,
+                         "the file is cut short: it ends inside its header, after %zu bytes; download it again",
+                         gguf->size);
+    const GgufValue *stated = gguf_value(gguf, "general.alignment");
+    double alignment = stated ? gguf_number(stated, 0) : DEFAULT_ALIGNMENT;
+    if (!(alignment >= 8 && alignment <= 1 << 30 && fmod(alignment, 8) == 0))
+        return error_set(error, ERROR_CORRUPT, "general.alignment is %g, not a multiple of 8", alignment);
+    gguf->alignment = (size_t)alignment;
+    gguf->data_offset = (gguf->size - reader.left + gguf->alignment - 1) / gguf->alignment * gguf->alignment;
+    return true;
+}
+
+static bool map_descriptor(Gguf *gguf, int descriptor, Error *error) {
+    struct stat status;
+    if (fstat(descriptor, &status) != 0 || !S_ISREG(status.st_mode))
+        return error_set(error, ERROR_INVALID, "this is a folder or a device; name a GGUF file");
+    if (status.st_size == 0)
+        return error_set(error, ERROR_CORRUPT, "the file is empty; download it again");
+    void *bytes = mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_SHARED, descriptor, 0);
+    if (bytes == MAP_FAILED)
+        return error_set(error, ERROR_SYSTEM, "cannot map the file: %s", strerror(errno));
+    gguf->bytes = bytes;
+    gguf->size = (size_t)status.st_size;
+    return true;
+}
+
+Gguf *gguf_open(const char *path, Error *error) {
+    // Without O_NONBLOCK a named pipe would hang here.
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (descriptor < 0) {
+        error_set(error, errno == ENOENT ? ERROR_NOT_FOUND : ERROR_SYSTEM, "cannot open it: %s", strerror(errno));
+        return NULL;
+    }
+    Gguf *gguf = memory_zeroed(1, sizeof *gguf);
+    bool opened = map_descriptor(gguf, descriptor, error) && check_magic(gguf, error) && read_header(gguf, error);
+    close(descriptor);
+    if (!opened)
+        gguf_close(gguf);
+    return opened ? gguf : NULL;
+}
+
+void gguf_close(Gguf *gguf) {
+    if (!gguf)
+        return;
+    if (gguf->bytes)
+        munmap(gguf->bytes, gguf->size);
+    free(gguf->values);
+    free(gguf->tensors);
+    free(gguf);
+}
+
+bool text_is(Text text, const char *string) {
+    return text.length == strlen(string) && memcmp(text.bytes, string, text.length) == 0;
+}
+
+const GgufValue *gguf_value(const Gguf *gguf, const char *key) {
+    for (size_t i = 0; i < gguf->value_count; i++)
+        if (text_is(gguf->values[i].key, key))
+            return &gguf->values[i];
+    return NULL;
+}
+
+const GgufTensor *gguf_tensor(const Gguf *gguf, const char *name) {
+    for (size_t i = 0; i < gguf->tensor_count; i++)
+        if (text_is(gguf->tensors[i].name, name))
+            return &gguf->tensors[i];
+    return NULL;
+}
+
+const uint8_t *gguf_tensor_data(const Gguf *gguf, const GgufTensor *tensor, size_t size, Error *error) {
+    size_t room = gguf->size > gguf->data_offset ? gguf->size - gguf->data_offset : 0;
+    int name_length = (int)tensor->name.length;
+    if (tensor->offset % gguf->alignment != 0)
+        error_set(error, ERROR_CORRUPT, "the header is damaged: tensor %.*s is not aligned", name_length,
+                  tensor->name.bytes);
+    else if (tensor->offset > room || size > room - tensor->offset)
+        error_set(error, ERROR_CORRUPT,
+                  "the file is cut short: its %zu bytes end before tensor %.*s does; download it again", gguf->size,
+                  name_length, tensor->name.bytes);
+    else
+        return gguf->bytes + gguf->data_offset + tensor->offset;
+    return NULL;
+}
+
+double gguf_number(const GgufValue *value, size_t index) {
+    size_t size = element_sizes[value->type];
+    if (size == 0 || index >= value->count)
+        return NAN;
+    union {
+        uint64_t natural;
+        float f32;
+        double f64;
+    } element = {0};
+    memcpy(&element, value->data + index * size, size);
+    unsigned unused = 64 - 8 * (unsigned)size;
+    switch (value->type) {
+    case GGUF_F32:
+        return element.f32;
+    case GGUF_F64:
+        return element.f64;
+    case GGUF_I8:
+    case GGUF_I16:
+    case GGUF_I32:
+    case GGUF_I64:
+        return (double)((int64_t)(element.natural << unused) >> unused);
+    default:
+        return (double)element.natural;
+    }
+}
+
+void gguf_strings(const GgufValue *value, Text *texts) {
+    Reader reader = {value->data, SIZE_MAX, false};
+    for (size_t i = 0; i < value->count; i++)
+        texts[i] = take_text(&reader);
+}

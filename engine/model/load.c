@@ -1,0 +1,257 @@
+// Makes a Model of a GGUF file's keys and tensors, and refuses by name whatever does not fit.
+#include "engine/model/storage.h"
+
+#include <limits.h>
+#include <math.h>
+#include <stdio.h>
+
+enum { REQUIRED = -1, MAX_MERGES = 1 << 22 };
+
+// Keeps the first failure, so that a run of keys is read without a check after each.
+typedef struct {
+    const Gguf *gguf;
+    const char *architecture;
+    bool failed;
+    Error *error;
+} Keys;
+
+// A key that starts with a dot belongs to the architecture.
+static const GgufValue *find(const Keys *keys, const char *key) {
+    char full[128];
+    snprintf(full, sizeof full, "%s%s", key[0] == '.' ? keys->architecture : "", key);
+    return gguf_value(keys->gguf, full);
+}
+
+static void refuse(Keys *keys, const char *key, const char *why) {
+    if (!keys->failed)
+        error_set(keys->error, ERROR_INVALID, "the key %s%s %s", key[0] == '.' ? keys->architecture : "", key, why);
+    keys->failed = true;
+}
+
+static double number(Keys *keys, const char *key, double absent) {
+    const GgufValue *value = find(keys, key);
+    if (!value && absent != REQUIRED)
+        return absent;
+    double result = value && !value->is_array ? gguf_number(value, 0) : NAN;
+    if (result >= 0 && result <= INT_MAX)
+        return result;
+    refuse(keys, key, value ? "is not a number in range" : "is missing");
+    return 0;
+}
+
+static int integer(Keys *keys, const char *key, int absent) {
+    return (int)number(keys, key, absent);
+}
+
+static void expect(Keys *keys, const char *key, int wanted) {
+    int value = integer(keys, key, REQUIRED);
+    char why[80];
+    snprintf(why, sizeof why, "is %d, and Baton runs only %d", value, wanted);
+    if (value != wanted)
+        refuse(keys, key, why);
+}
+
+// Empty when absent.
+static Text text(const Keys *keys, const char *key) {
+    const GgufValue *value = find(keys, key);
+    Text result = {"", 0};
+    if (value && value->type == GGUF_STRING && !value->is_array)
+        gguf_strings(value, &result);
+    return result;
+}
+
+// A file's text for a message or a label: short, and without control characters.
+static const char *printable(Text text, char *out, size_t size) {
+    size_t length = text.length < size ? text.length : size - 1;
+    while (length < text.length && length > 0 && (text.bytes[length] & 0xc0) == 0x80)
+        length--;
+    for (size_t i = 0; i < length; i++)
+        out[i] = (char)((uint8_t)text.bytes[i] < ' ' || text.bytes[i] == 0x7f ? '?' : text.bytes[i]);
+    out[length] = 0;
+    return out;
+}
+
+static bool read_architecture(Keys *keys) {
+    Text name = text(keys, "general.architecture"), kind = text(keys, "general.type");
+    char shown[64];
+    if (text_is(name, "clip") || text_is(kind, "mmproj"))
+        return error_set(keys->error, ERROR_INVALID,
+                         "this is a vision projector (mmproj); name the language model's GGUF, the larger file");
+    if (text_is(kind, "adapter") || text_is(kind, "imatrix"))
+        return error_set(keys->error, ERROR_INVALID, "this is an %s, not a model",
+                         printable(kind, shown, sizeof shown));
+    keys->architecture = text_is(name, "qwen35") ? "qwen35" : text_is(name, "qwen35moe") ? "qwen35moe" : NULL;
+    return keys->architecture ||
+           error_set(keys->error, ERROR_INVALID, "its architecture is \"%s\", and Baton runs only qwen35 and qwen35moe",
+                     printable(name, shown, sizeof shown));
+}
+
+static void read_shape(Keys *keys, Model *model) {
+    Shape *shape = &model->shape;
+    int mtp_layers = integer(keys, ".nextn_predict_layers", 0);
+    model->has_mtp = mtp_layers > 0;
+    shape->layer_count = integer(keys, ".block_count", REQUIRED) - mtp_layers;
+    shape->width = integer(keys, ".embedding_length", REQUIRED);
+    shape->context = integer(keys, ".context_length", REQUIRED);
+    shape->query_heads = integer(keys, ".attention.head_count", REQUIRED);
+    shape->kv_heads = integer(keys, ".attention.head_count_kv", REQUIRED);
+    shape->gdn_key_heads = integer(keys, ".ssm.group_count", REQUIRED);
+    shape->gdn_value_heads = integer(keys, ".ssm.time_step_rank", REQUIRED);
+    shape->norm_epsilon = (float)number(keys, ".attention.layer_norm_rms_epsilon", REQUIRED);
+    shape->rope_base = (float)number(keys, ".rope.freq_base", REQUIRED);
+    if (strcmp(keys->architecture, "qwen35moe") == 0) {
+        shape->expert_count = integer(keys, ".expert_count", REQUIRED);
+        shape->experts_used = integer(keys, ".expert_used_count", REQUIRED);
+        shape->expert_width = integer(keys, ".expert_feed_forward_length", REQUIRED);
+        shape->shared_width = integer(keys, ".expert_shared_feed_forward_length", REQUIRED);
+        if (shape->expert_count == 0)
+            refuse(keys, ".expert_count", "is 0");
+    } else {
+        shape->shared_width = integer(keys, ".feed_forward_length", REQUIRED);
+    }
+    expect(keys, ".attention.key_length", HEAD_SIZE);
+    expect(keys, ".attention.value_length", HEAD_SIZE);
+    expect(keys, ".rope.dimension_count", ROTARY_SIZE);
+    expect(keys, ".ssm.conv_kernel", CONV_WIDTH);
+    expect(keys, ".ssm.state_size", GDN_HEAD_SIZE);
+    Text scaling = text(keys, ".rope.scaling.type");
+    if (scaling.length > 0 && !text_is(scaling, "none"))
+        refuse(keys, ".rope.scaling.type", "asks for RoPE scaling, which Baton does not do");
+}
+
+static void read_layer_kinds(Keys *keys, bool is_attention[MAX_LAYERS]) {
+    const GgufValue *recurrent = find(keys, ".attention.recurrent_layers");
+    int interval = integer(keys, ".full_attention_interval", 4);
+    for (int layer = 0; layer < MAX_LAYERS; layer++)
+        is_attention[layer] =
+            recurrent ? gguf_number(recurrent, (size_t)layer) == 0 : interval > 0 && (layer + 1) % interval == 0;
+}
+
+static const Text *read_strings(Keys *keys, Model *model, const char *key, size_t most, int *count) {
+    const GgufValue *value = find(keys, key);
+    if (!value || value->type != GGUF_STRING || value->count > most) {
+        refuse(keys, key, value ? "is not a list of strings of a length that Baton reads" : "is missing");
+        return NULL;
+    }
+    Text *texts = model_allocate(model, value->count * sizeof *texts, keys->error);
+    keys->failed |= !texts;
+    if (texts)
+        gguf_strings(value, texts);
+    *count = (int)value->count;
+    return texts;
+}
+
+static const int32_t *read_token_types(Keys *keys, Model *model) {
+    const char *key = "tokenizer.ggml.token_type";
+    const GgufValue *value = find(keys, key);
+    if (!value || value->type != GGUF_I32 || value->count != (size_t)model->vocabulary.token_count) {
+        refuse(keys, key, "does not have a 32-bit integer for each token");
+        return NULL;
+    }
+    int32_t *types = model_allocate(model, value->count * sizeof *types, keys->error);
+    keys->failed |= !types;
+    return types ? memcpy(types, value->data, value->count * sizeof *types) : NULL;
+}
+
+static void read_vocabulary(Keys *keys, Model *model) {
+    Vocabulary *vocabulary = &model->vocabulary;
+    if (!text_is(text(keys, "tokenizer.ggml.model"), "gpt2"))
+        refuse(keys, "tokenizer.ggml.model", "is not \"gpt2\", the family's kind of tokenizer");
+    if (!text_is(text(keys, "tokenizer.ggml.pre"), "qwen35"))
+        refuse(keys, "tokenizer.ggml.pre", "is not \"qwen35\", the family's way to split text");
+    vocabulary->tokens = read_strings(keys, model, "tokenizer.ggml.tokens", MAX_VOCABULARY, &vocabulary->token_count);
+    vocabulary->merges = read_strings(keys, model, "tokenizer.ggml.merges", MAX_MERGES, &vocabulary->merge_count);
+    vocabulary->token_types = read_token_types(keys, model);
+    vocabulary->chat_template = text(keys, "tokenizer.chat_template");
+    vocabulary->eos_token = integer(keys, "tokenizer.ggml.eos_token_id", REQUIRED);
+    if (vocabulary->eos_token >= vocabulary->token_count)
+        refuse(keys, "tokenizer.ggml.eos_token_id", "is past the end of the vocabulary");
+    model->shape.vocabulary_size = vocabulary->token_count;
+}
+
+// A recommendation that makes no sense is left out: it is no reason to refuse the model.
+static double advice(const Keys *keys, const char *key, double most, double absent) {
+    const GgufValue *value = find(keys, key);
+    double result = value ? gguf_number(value, 0) : NAN;
+    return result >= 0 && result <= most ? result : absent;
+}
+
+static void read_description(Keys *keys, Model *model) {
+    enum { NAME_BYTES = 128 };
+    model->sampling.temperature = (float)advice(keys, "general.sampling.temp", 2, 1);
+    model->sampling.top_p = (float)advice(keys, "general.sampling.top_p", 1, 1);
+    model->sampling.top_k = (int)advice(keys, "general.sampling.top_k", MAX_VOCABULARY, 0);
+    Text name = text(keys, "general.name");
+    char *copy = model_allocate(model, NAME_BYTES, keys->error);
+    keys->failed |= !copy;
+    model->name = copy && name.length > 0 ? printable(name, copy, NAME_BYTES) : keys->architecture;
+}
+
+// Finds the bytes of a tensor whose name and sizes are set.
+static bool bind(const Model *model, Tensor *tensor, bool is_matrix, Error *error) {
+    const Gguf *gguf = model->storage->gguf;
+    const GgufTensor *stored = gguf_tensor(gguf, tensor->name);
+    if (!stored)
+        return error_set(error, ERROR_INVALID, "tensor %s is missing", tensor->name);
+    const uint64_t sizes[GGUF_MAX_RANK] = {(uint64_t)tensor->columns, (uint64_t)tensor->rows, (uint64_t)tensor->experts,
+                                           1};
+    if (memcmp(stored->sizes, sizes, sizeof sizes) != 0)
+        return error_set(error, ERROR_INVALID, "tensor %s is %zu x %zu x %zu, but the model's shape needs %d x %d x %d",
+                         tensor->name, (size_t)stored->sizes[0], (size_t)stored->sizes[1], (size_t)stored->sizes[2],
+                         tensor->columns, tensor->rows, tensor->experts);
+    const char *type_name = tensor_type_name(stored->type);
+    if (quant_block((TensorType)stored->type).weights == 0)
+        return error_set(error, ERROR_INVALID,
+                         "tensor %s has type %s (id %u), and Baton reads F32, F16, BF16, Q8_0, MXFP4, Q4_K, Q5_K and "
+                         "Q6_K; choose a file such as Q4_K_M, Q8_0 or MXFP4_MOE",
+                         tensor->name, type_name ? type_name : "unknown", stored->type);
+    if (!is_matrix && stored->type != TYPE_F32)
+        return error_set(error, ERROR_INVALID, "tensor %s has type %s, and must be F32", tensor->name, type_name);
+    tensor->type = (TensorType)stored->type;
+    tensor->data = gguf_tensor_data(gguf, stored, tensor_bytes(tensor), error);
+    return tensor->data != NULL;
+}
+
+// Some files keep each expert's gate and up rows together. Back ends want them apart, which costs a copy.
+static bool bind_fused(Model *model, const TensorEntry *entry, const char *fused_name, Error *error) {
+    Tensor *tensor = entry->tensor, fused = *tensor;
+    fused.name = fused_name;
+    fused.rows *= 2;
+    if (!bind(model, &fused, true, error))
+        return false;
+    tensor->type = fused.type;
+    size_t slab = tensor_row_bytes(tensor) * (size_t)tensor->rows, start = strstr(entry->name, "ffn_up") ? slab : 0;
+    uint8_t *bytes = model_allocate(model, tensor_bytes(tensor), error);
+    for (size_t expert = 0; bytes && expert < (size_t)tensor->experts; expert++)
+        memcpy(bytes + expert * slab, fused.data + 2 * expert * slab + start, slab);
+    tensor->data = bytes;
+    return bytes != NULL;
+}
+
+static bool bind_all(Model *model, Error *error) {
+    for (int i = 0; i < model->storage->entry_count; i++) {
+        const TensorEntry *entry = &model->storage->entries[i];
+        char fused_name[sizeof entry->name];
+        snprintf(fused_name, sizeof fused_name, "blk.%d.ffn_gate_up_exps.weight", entry->layer);
+        bool is_fused = entry->role == ROLE_EXPERT_IN && gguf_tensor(model->storage->gguf, fused_name);
+        if (!(is_fused ? bind_fused(model, entry, fused_name, error)
+                       : bind(model, entry->tensor, role_is_matrix(entry->role), error)))
+            return false;
+    }
+    return true;
+}
+
+bool model_load(Model *model, const char *path, Error *error) {
+    struct ModelStorage *storage = model->storage;
+    storage->gguf = gguf_open(path, error);
+    Keys keys = {.gguf = storage->gguf, .error = error};
+    if (!storage->gguf || !read_architecture(&keys))
+        return false;
+    bool is_attention[MAX_LAYERS];
+    read_shape(&keys, model);
+    read_layer_kinds(&keys, is_attention);
+    read_vocabulary(&keys, model);
+    read_description(&keys, model);
+    storage->is_tied = !gguf_tensor(storage->gguf, "output.weight");
+    return !keys.failed && model_lay_out(model, is_attention, error) && bind_all(model, error);
+}

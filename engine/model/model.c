@@ -1,0 +1,117 @@
+// Opens, copies and closes models.
+#include "common/memory.h"
+#include "common/parallel.h"
+#include "common/thread.h"
+#include "engine/model/seeded.h"
+#include "engine/model/storage.h"
+
+#include <stdlib.h>
+
+static Model *model_new(void) {
+    Model *model = memory_zeroed(1, sizeof *model);
+    model->storage = memory_zeroed(1, sizeof *model->storage);
+    return model;
+}
+
+// Finishes a model whose source has been read, or frees one whose source failed.
+static Model *model_finish(Model *model, bool succeeded) {
+    if (!succeeded) {
+        model_close(model);
+        return NULL;
+    }
+    if (model->storage->is_tied)
+        model->output = model->embedding;
+    return model;
+}
+
+Model *model_open(const char *source, Error *error) {
+    static const char prefix[] = "seeded:";
+    Model *model = model_new();
+    model->is_seeded = strncmp(source, prefix, strlen(prefix)) == 0;
+    bool opened =
+        model->is_seeded ? model_seed(model, source + strlen(prefix), error) : model_load(model, source, error);
+    return model_finish(model, opened || error_wrap(error, "model %s", source));
+}
+
+void model_close(Model *model) {
+    if (!model)
+        return;
+    struct ModelStorage *storage = model->storage;
+    for (int i = 0; i < storage->owned_count; i++)
+        free(storage->owned[i]);
+    gguf_close(storage->gguf);
+    free(storage->owned);
+    free(storage->entries);
+    free(storage);
+    free(model->layers);
+    free(model);
+}
+
+void *model_allocate(Model *model, size_t size, Error *error) {
+    struct ModelStorage *storage = model->storage;
+    void *bytes = calloc(1, size + 1);
+    if (!bytes) {
+        error_set(error, ERROR_LIMIT, "out of memory for %zu more bytes of the model", size);
+        return NULL;
+    }
+    storage->owned = memory_resize(storage->owned, (size_t)storage->owned_count + 1, sizeof(void *));
+    storage->owned[storage->owned_count++] = bytes;
+    return bytes;
+}
+
+void tensor_copy_rows(const Tensor *tensor, size_t first, size_t count, uint8_t *out) {
+    size_t row_bytes = tensor_row_bytes(tensor), block_bytes = (size_t)quant_block(tensor->type).bytes;
+    if (tensor->data) {
+        memcpy(out, tensor->data + first * row_bytes, count * row_bytes);
+        return;
+    }
+    size_t first_block = first * row_bytes / block_bytes, block_count = count * row_bytes / block_bytes;
+    for (size_t i = 0; i < block_count; i++)
+        seeded_block(tensor->type, tensor->seed, tensor->deviation, first_block + i, out + i * block_bytes);
+}
+
+enum { ROWS_PER_TASK = 256 };
+
+typedef struct {
+    const Tensor *from;
+    size_t row_count;
+    uint8_t *to;
+} Copy;
+
+static void copy_task(void *context, size_t task, int thread) {
+    (void)thread;
+    const Copy *copy = context;
+    size_t first = task * ROWS_PER_TASK, left = copy->row_count - first;
+    tensor_copy_rows(copy->from, first, left < ROWS_PER_TASK ? left : ROWS_PER_TASK,
+                     copy->to + first * tensor_row_bytes(copy->from));
+}
+
+static bool copy_tensors(Model *copy, const Model *model, Error *error) {
+    Parallel *parallel = parallel_create(thread_cpu_count());
+    bool copied = true;
+    for (int i = 0; i < model->storage->entry_count && copied; i++) {
+        const Tensor *from = model->storage->entries[i].tensor;
+        Copy job = {from, (size_t)from->rows * (size_t)from->experts, model_allocate(copy, tensor_bytes(from), error)};
+        copied = job.to != NULL;
+        if (copied)
+            parallel_for(parallel, (job.row_count + ROWS_PER_TASK - 1) / ROWS_PER_TASK, copy_task, &job);
+        Tensor *to = copy->storage->entries[i].tensor;
+        *to = *from;
+        to->data = job.to;
+    }
+    parallel_destroy(parallel);
+    return copied;
+}
+
+Model *model_materialise(const Model *model, Error *error) {
+    Model *copy = model_new();
+    struct ModelStorage *storage = copy->storage;
+    *copy = *model;
+    copy->layers = NULL;
+    copy->storage = storage;
+    storage->is_tied = model->storage->is_tied;
+    bool is_attention[MAX_LAYERS];
+    for (int layer = 0; layer < model->shape.layer_count; layer++)
+        is_attention[layer] = model->layers[layer].is_attention;
+    return model_finish(copy, model_lay_out(copy, is_attention, error) && copy_tensors(copy, model, error));
+}

@@ -1,0 +1,29 @@
+// What the sources of a Model share: GGUF files (load.c) and seeds (seeded.c). Private to this folder.
+#pragma once
+
+#include "engine/model/gguf.h"
+#include "engine/model/tensors.h"
+
+enum { MAX_LAYERS = 256, MAX_HEADS = 128, MAX_FFN_WIDTH = 1 << 16, MAX_VOCABULARY = 1 << 20, MAX_CONTEXT = 1 << 24 };
+
+struct ModelStorage {
+    Gguf *gguf;
+    TensorEntry *entries;
+    int entry_count;
+    bool is_tied;
+    void **owned;
+    int owned_count;
+};
+
+// Zeroed memory that is freed with the model, or NULL if there is not that much.
+void *model_allocate(Model *model, size_t size, Error *error);
+
+// Checks the shape, then makes the layers and gives every tensor its name and sizes. The caller has set the shape
+// (but for the counts of layers by kind), has_mtp and is_tied. `is_attention` has an entry for each layer of the trunk.
+bool model_lay_out(Model *model, const bool *is_attention, Error *error);
+
+bool model_load(Model *model, const char *path, Error *error);
+
+// `description` is what follows "seeded:".
+bool model_seed(Model *model, const char *description, Error *error);
+bool model_seed_vocabulary(Model *model, Error *error);

@@ -1,0 +1,23 @@
+// An engine for tests, with short ways to run it. A failure fails the test.
+#pragma once
+
+#include "engine/engine.h"
+
+// One that neither filters nor penalises, at temperature 0.
+#define GREEDY ((Sampling){.top_p = 1, .repetition_penalty = 1})
+
+Model *rig_model(const char *source);
+Engine *rig_engine(const Model *model, EngineOptions options);
+void rig_start_sampler(Engine *engine, int sampler, Sampling sampling);
+void rig_step(Engine *engine, const StepItem *items, int item_count, Sample *samples);
+
+// Runs one item, in as many steps as it needs. Its captures must lie in the first.
+Sample rig_run(Engine *engine, StepItem item);
+
+// The bytes of a state, or of a sequence's KV from token `first` up to `end`, for the caller to free.
+void *rig_read_state(Engine *engine, int state);
+void *rig_read_kv(Engine *engine, const int32_t *blocks, int first, int end);
+
+// Tokens that every vocabulary has a use for, and the numbers from `first` up, for the caller to free.
+int32_t *rig_tokens(const Model *model, int count, uint64_t seed);
+int32_t *rig_blocks(int first, int count);

@@ -1,6 +1,5 @@
 #include "tests/unit/check.h"
 
-#include <ftw.h>
 #include <inttypes.h>
 #include <math.h>
 #include <setjmp.h>
@@ -8,6 +7,7 @@
 #include <stdio.h>
 
 #include "common/array.h"
+#include "common/files.h"
 
 typedef enum { PASSED, FAILED, SKIPPED, OUTCOME_COUNT } Outcome;
 
@@ -82,15 +82,9 @@ uint64_t check_random(uint64_t *state) {
     return bits ^ bits >> 31;
 }
 
-static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *position) {
-    (void)status, (void)type, (void)position;
-    return remove(path);
-}
-
 static void remove_temporary_files(void) {
-    enum { OPEN_FOLDERS = 16 };
     if (temporary_paths.count)
-        nftw(temporary_paths.items[0], remove_entry, OPEN_FOLDERS, FTW_DEPTH | FTW_PHYS);
+        files_remove_tree(temporary_paths.items[0]);
     for (size_t i = 0; i < temporary_paths.count; i++)
         free(temporary_paths.items[i]);
     array_free(&temporary_paths);

@@ -103,7 +103,7 @@ static Outcome run(const Test *test) {
     }
 }
 
-int main(int count, char **arguments) {
+int check_main(int count, char **arguments) {
     setvbuf(stdout, NULL, _IOLBF, 0);
     int outcomes[OUTCOME_COUNT] = {0};
     for (size_t i = 0; i < tests.count; i++) {
@@ -117,4 +117,8 @@ int main(int count, char **arguments) {
     printf("%s: %d passed, %d failed, %d skipped\n", arguments[0], outcomes[PASSED], outcomes[FAILED],
            outcomes[SKIPPED]);
     return outcomes[FAILED] || outcomes[PASSED] + outcomes[SKIPPED] == 0;
+}
+
+__attribute__((weak)) int main(int count, char **arguments) {
+    return check_main(count, arguments);
 }

@@ -43,7 +43,10 @@ const char *check_temporary_file(const char *name, const void *bytes, size_t siz
 // Seeded randomness for property tests: any value of `*state` is a seed.
 uint64_t check_random(uint64_t *state);
 
+// For a program with a main of its own.
 void check_register(const char *name, void (*body)(void));
+int check_main(int count, char **arguments);
+
 _Noreturn void check_fail(const char *file, int line, const char *format, ...) __attribute__((format(printf, 3, 4)));
 void check_equal(const char *file, int line, const char *what, int64_t actual, int64_t expected);
 void check_near(const char *file, int line, const char *what, double actual, double expected, double tolerance);

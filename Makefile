@@ -90,6 +90,9 @@ $(BUILD)/%.setting: FORCE
 $(BUILD)/tests/unit/%: $(BUILD)/objects/tests/unit/%.c.o $(UNIT_SUPPORT) $(BUILD)/libbaton.a
 	@mkdir -p $(@D) && $(LINK)
 
+$(BUILD)/tests/tools/%: $(BUILD)/objects/tests/tools/%.c.o $(BUILD)/libbaton.a
+	@mkdir -p $(@D) && $(LINK)
+
 $(BUILD)/tests/gpu/%: $(BUILD)/objects/tests/gpu/%.c.o $(GPU_SUPPORT) $(UNIT_SUPPORT) $(BUILD)/libbaton.a
 	@mkdir -p $(@D) && $(LINK)
 
@@ -105,7 +108,7 @@ $(VENV)/installed: tests/requirements.txt
 
 test: test-unit test-e2e
 
-test-e2e: $(BUILD)/baton $(VENV)/installed
+test-e2e: $(BUILD)/baton $(BUILD)/tests/tools/text_driver $(VENV)/installed
 	$(PYTEST)
 
 test-unit: $(UNIT_TESTS)

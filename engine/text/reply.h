@@ -29,7 +29,6 @@ typedef void ReplySink(void *context, const ReplyEvent *event);
 typedef struct {
     bool raw;           // all is content, tags included, and nothing is trimmed: for plain completions
     bool in_reasoning;  // ChatPrompt.in_reasoning
-    bool continues;     // Conversation.continues: whitespace at the start is kept
     json_object *tools; // as in Conversation. With NULL, a call is only text
     const Text *stops;  // strings that end the reply when the content has one; it is left out
     int stop_count;

@@ -8,6 +8,8 @@
 
 typedef struct Tokenizer Tokenizer;
 
+enum { MAX_TOKEN_BYTES = 1024 };
+
 // Starts as {0}; release it with token_list_free().
 typedef struct {
     int32_t *ids;
@@ -25,7 +27,7 @@ typedef enum {
 Tokenizer *tokenizer_open(const Vocabulary *vocabulary, Error *error);
 void tokenizer_close(Tokenizer *tokenizer);
 
-// Appends the text's tokens. Fails if the text is not UTF-8.
+// Appends the text's tokens. Fails if the text is not UTF-8. A word of over 256 KiB is merged in parts of that size.
 bool tokenizer_encode(const Tokenizer *tokenizer, Text text, AddedMatch match, TokenList *tokens, Error *error);
 
 int tokenizer_size(const Tokenizer *tokenizer);
@@ -35,6 +37,8 @@ Text tokenizer_bytes(const Tokenizer *tokenizer, int32_t token);
 TokenType tokenizer_type(const Tokenizer *tokenizer, int32_t token);
 // The added token with this spelling, or -1.
 int32_t tokenizer_added(const Tokenizer *tokenizer, const char *spelling);
+// The first added token in the text that `match` recognises, with its offset; else -1, with the text's length.
+int32_t tokenizer_find_added(const Tokenizer *tokenizer, Text text, AddedMatch match, size_t *offset);
 
 // The tokens that end a reply: the file's own, <|im_end|> and <|endoftext|>. Returns how many there are.
 enum { MAX_STOP_TOKENS = 3 };
@@ -43,3 +47,10 @@ bool tokenizer_is_stop(const Tokenizer *tokenizer, int32_t token);
 
 void token_list_append(TokenList *list, const int32_t *ids, int count);
 void token_list_free(TokenList *list);
+
+static inline void token_list_add(TokenList *list, int32_t id) {
+    if (list->count < list->capacity)
+        list->ids[list->count++] = id;
+    else
+        token_list_append(list, &id, 1);
+}

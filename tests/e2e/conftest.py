@@ -13,6 +13,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--baton", default=str(ROOT / "build/baton"), help="the binary under test")
     parser.addoption("--device", default="cpu", help="where nodes run: cpu or cuda:N")
     parser.addoption("--model", default=str(TINY_MODEL), help="what nodes load")
+    parser.addoption("--templates", help="a folder of chat templates (*.jinja) to compare the chat format with")
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:

@@ -3,13 +3,14 @@
 # make test-gpu     the tests that need a card
 #
 # CUDA=0            leave out the GPU back end, even if nvcc is found
+# CUDA=emulated     run its kernels on the CPU, for tests (see tests/emulator)
 # CUDA_ARCHS="90a"  the cards to compile for (default: the visible ones, else all that are supported)
 # SANITIZE=address,undefined or thread: a CPU build in a folder of its own
 #
 # Sources are found by wildcard. One C test is built by its name: make build/tests/unit/parallel_test
 
 comma := ,
-BUILD ?= build$(if $(SANITIZE),/$(subst $(comma),-,$(SANITIZE)))
+BUILD ?= build$(if $(filter emulated,$(CUDA)),/emulated)$(if $(SANITIZE),/$(subst $(comma),-,$(SANITIZE)))
 CCACHE := $(shell command -v ccache)
 ifeq ($(origin CC),default)
 CC := $(CCACHE) gcc
@@ -33,7 +34,7 @@ PROTOS := $(wildcard proto/*.proto)
 GENERATED := $(PROTOS:%.proto=$(BUILD)/generated/%.pb-c.c)
 SOURCES := $(filter-out engine/cuda/%,$(call find,common proto engine statestore node router,*.c)) $(GENERATED)
 
-ifeq ($(CUDA),1)
+ifneq ($(CUDA),0)
 CUDA_HOME ?= $(abspath $(dir $(realpath $(NVCC)))..)
 VISIBLE_ARCHS := $(sort $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | \
 	sed -n 's/^\([0-9]*\)\.\([0-9]\)$$/\1\2/p' | sed 's/^90$$/90a/'))
@@ -42,7 +43,7 @@ CUDA_ARCHS ?= $(or $(VISIBLE_ARCHS),80 89 90a 100 120)
 GENCODE := $(foreach arch,$(CUDA_ARCHS:sm_%=%),-gencode arch=compute_$(arch),code=sm_$(arch)) \
 	$(if $(filter 80 sm_80,$(CUDA_ARCHS)),-gencode arch=compute_80$(comma)code=compute_80)
 NVCCFLAGS ?= -O3 -lineinfo
-BATON_NVCCFLAGS := -std=c++17 $(GENCODE) -Werror all-warnings -Xcompiler -Wall,-Wextra,-Werror
+BATON_NVCCFLAGS := -std=c++17 $(GENCODE) -Werror all-warnings -Xcompiler -Wall,-Wextra,-Werror,-Wno-missing-field-initializers
 BATON_CPPFLAGS += -DBATON_CUDA -isystem $(CUDA_HOME)/include
 BATON_LIBRARIES += -L$(CUDA_HOME)/lib64 -L$(CUDA_HOME)/lib -lcudart_static -l:libstdc++.a
 SOURCES += $(call find,engine/cuda,*.c) $(call find,engine/cuda,*.cu)
@@ -54,6 +55,12 @@ UNIT_SUPPORT := $(call objects,$(filter-out %_test.c,$(wildcard tests/unit/*.c))
 GPU_SUPPORT := $(call objects,$(filter-out %_test.c,$(wildcard tests/gpu/*.c tests/gpu/*.cu)))
 COMPILE := $(CC) $(BATON_CPPFLAGS) $(CPPFLAGS) $(BATON_CFLAGS) $(CFLAGS)
 COMPILE_CUDA := $(CCACHE) $(NVCC) $(BATON_CPPFLAGS) $(BATON_NVCCFLAGS) $(NVCCFLAGS)
+ifeq ($(CUDA),emulated)
+SOURCES += $(wildcard tests/emulator/*.cu)
+BATON_LIBRARIES := $(filter-out -lcudart_static,$(BATON_LIBRARIES))
+COMPILE_CUDA := $(CCACHE) $(CXX) -x c++ -Itests/emulator $(BATON_CPPFLAGS) $(CPPFLAGS) -std=c++17 -O2 -mf16c \
+	$(filter-out -std=% -fstack-%,$(BATON_CFLAGS)) -fno-strict-aliasing -Wno-unknown-pragmas -Wno-maybe-uninitialized
+endif
 LINK = $(CC) $(BATON_CFLAGS) $(CFLAGS) $(LDFLAGS) -o $@ $^ $(BATON_LIBRARIES)
 
 .PHONY: all test test-unit test-e2e test-gpu clean FORCE

@@ -1,0 +1,279 @@
+// The CUDA back end: the card's memory, its streams, and a graph for each size of decode step.
+#include "common/memory.h"
+#include "engine/cuda/forward.h"
+#include "engine/cuda/status.h"
+
+#include <stdio.h>
+#include <sys/param.h>
+
+enum { RESERVE_BYTES = 1 << 30 }; // left to the driver, for kernels and graphs
+
+typedef struct {
+    Engine engine;
+    int number;
+    Device device;
+    uint8_t *fixed;     // weights and workspace
+    cudaEvent_t copied; // follows the latest engine_copy()
+    BatchContext context;
+    SamplerSettings *samplers;
+    uint8_t *batch; // pinned, like the masks
+    uint32_t *masks;
+    cudaGraphExec_t *graphs; // by rows, made on first use
+    int *drawing_items;
+    int draws;
+} CudaEngine;
+
+int cuda_device_count(void) {
+    int count = 0;
+    return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
+}
+
+static bool choose_device(int number, Queue *queue, Error *error) {
+    int major = 0, minor = 0;
+    cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, number);
+    cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, number);
+    cudaDeviceGetAttribute(&queue->multiprocessors, cudaDevAttrMultiProcessorCount, number);
+    if (!cuda_succeeded(cudaSetDevice(number), "opening the card", error))
+        return false;
+    if (major < 8)
+        return error_set(error, ERROR_UNAVAILABLE,
+                         "cuda:%d is sm_%d%d, and Baton needs sm_80 or later; use --device cpu", number, major, minor);
+    int architecture = kernels_architecture();
+    queue->overlaps = architecture >= 90;
+    return architecture ||
+           error_set(error, ERROR_UNAVAILABLE, "this build has no kernels for cuda:%d; rebuild with CUDA_ARCHS=%d%d",
+                     number, major, minor);
+}
+
+static size_t workspace_bytes(const BatchContext *context, const EnginePlan *plan) {
+    Arena arena = {0};
+    BatchCounts limits = batch_limits(context, plan);
+    workspace_take(&arena, context->shape, plan, &limits);
+    return arena.used;
+}
+
+static bool cuda_needs(const Model *model, const EngineOptions *options, const EnginePlan *plan, BackendNeeds *needs,
+                       Error *error) {
+    const Shape *shape = &model->shape;
+    if (shape->gdn_value_heads % 2 || shape->expert_count % 2 || shape->vocabulary_size > MAX_SLICES * SLICE_TOKENS ||
+        shape->experts_used * shape->expert_width + (shape->expert_count ? shape->shared_width : 0) > MAX_HIDDEN)
+        return error_set(error, ERROR_INVALID,
+                         "CUDA needs even numbers of value heads and experts, at most %d tokens in the vocabulary, and "
+                         "at most %d channels in a token's experts; use --device cpu",
+                         MAX_SLICES * SLICE_TOKENS, MAX_HIDDEN);
+    Queue queue = {0};
+    size_t unused = 0, total = 0;
+    if (!choose_device(options->device, &queue, error) ||
+        !cuda_succeeded(cudaMemGetInfo(&unused, &total), "opening the card", error))
+        return false;
+    *needs = (BackendNeeds){unused - MIN(unused, RESERVE_BYTES), weights_bytes(model),
+                            workspace_bytes(&(BatchContext){shape, queue.multiprocessors}, plan)};
+    return true;
+}
+
+static void *cuda_host_alloc(size_t size, Error *error) {
+    void *bytes = NULL;
+    if (cudaHostAlloc(&bytes, size, cudaHostAllocPortable | cudaHostAllocMapped) == cudaSuccess)
+        return bytes;
+    error_set(error, ERROR_LIMIT, "cannot pin %zu MiB of host memory: %s", size >> 20,
+              cudaGetErrorString(cudaGetLastError()));
+    return NULL;
+}
+
+static void cuda_host_free(void *bytes) {
+    cudaFreeHost(bytes);
+}
+
+static void cuda_close(Engine *engine) {
+    CudaEngine *cuda = (CudaEngine *)engine;
+    cudaSetDevice(cuda->number);
+    cudaDeviceSynchronize();
+    trace_print_all();
+    for (int rows = 0; rows <= engine->plan.slots; rows++)
+        if (cuda->graphs[rows])
+            cudaGraphExecDestroy(cuda->graphs[rows]);
+    cudaEventDestroy(cuda->copied);
+    cudaStreamDestroy(cuda->device.queue.stream);
+    cudaFree(cuda->fixed);
+    cudaFree(cuda->device.states);
+    cudaFree(cuda->device.kv);
+    cudaFreeHost(cuda->batch);
+    cudaFreeHost(cuda->masks);
+    cudaFreeHost(cuda->device.samples);
+    weights_free(&cuda->device.weights);
+    free(cuda->samplers);
+    free(cuda->graphs);
+    free(cuda->drawing_items);
+    free(cuda);
+}
+
+static size_t mask_words(const Engine *engine) {
+    return howmany(engine->model->shape.vocabulary_size, 32);
+}
+
+// States and KV come last, once loading has given back what it borrowed.
+static bool fill_card(CudaEngine *cuda, Error *error) {
+    const EnginePlan *plan = &cuda->engine.plan;
+    Device *device = &cuda->device;
+    size_t unused = 0, total = 0;
+    if (cudaMemGetInfo(&unused, &total) == cudaSuccess && plan->total_bytes > unused)
+        return error_set(error, ERROR_LIMIT, "too little memory: cuda:%d has %zu MiB free, not %zu; lower --vram",
+                         cuda->number, unused >> 20, plan->total_bytes >> 20);
+    if (!cuda_succeeded(cudaMalloc((void **)&cuda->fixed, plan->weight_bytes + plan->scratch_bytes), "loading weights",
+                        error))
+        return false;
+    Arena arena = {cuda->fixed, 0};
+    BatchCounts limits = batch_limits(&cuda->context, plan);
+    device->space = workspace_take(&arena, cuda->context.shape, plan, &limits);
+    cudaMemsetAsync(cuda->fixed, 0, arena.used, device->queue.stream);
+    if (!weights_load(&device->weights, cuda->engine.model, &arena, &device->queue, error))
+        return false;
+    cudaMalloc((void **)&device->states, plan->state_count * plan->state_bytes);
+    return cuda_succeeded(
+               cudaMalloc((void **)&device->kv, (size_t)plan->block_count * BLOCK_TOKENS * plan->token_bytes),
+               "allocating states and KV", error) &&
+           (cuda->batch = cuda_host_alloc(batch_tables(&limits, NULL).bytes, error)) &&
+           (cuda->masks = cuda_host_alloc(limits.masks * mask_words(&cuda->engine) * sizeof(uint32_t), error)) &&
+           (device->samples = cuda_host_alloc(limits.draws * sizeof(Sample), error));
+}
+
+static Engine *cuda_open(const Model *model, const EngineOptions *options, const EnginePlan *plan, Error *error) {
+    Queue queue = {0};
+    struct cudaDeviceProp properties;
+    if (!choose_device(options->device, &queue, error) ||
+        !cuda_succeeded(cudaGetDeviceProperties(&properties, options->device), "opening the card", error))
+        return NULL;
+    CudaEngine *cuda = memory_alloc(1, sizeof *cuda);
+    *cuda = (CudaEngine){
+        .engine = {.model = model, .plan = *plan},
+        .number = options->device,
+        .device.queue = queue,
+        .samplers = memory_zeroed(plan->slots, sizeof *cuda->samplers),
+        .graphs = memory_zeroed(plan->slots + 1, sizeof(cudaGraphExec_t)),
+        .drawing_items = memory_zeroed(plan->slots, sizeof *cuda->drawing_items),
+    };
+    cuda->context = (BatchContext){&model->shape, queue.multiprocessors, cuda->samplers};
+    snprintf(cuda->engine.device_name, sizeof cuda->engine.device_name, "%s", properties.name);
+    cudaStreamCreateWithFlags(&cuda->device.queue.stream, cudaStreamNonBlocking);
+    cudaEventCreateWithFlags(&cuda->copied, cudaEventDisableTiming);
+    if (fill_card(cuda, error))
+        return &cuda->engine;
+    cuda_close(&cuda->engine);
+    return NULL;
+}
+
+// Selects the card for the calling thread.
+static cudaStream_t step_stream(const CudaEngine *cuda) {
+    cudaSetDevice(cuda->number);
+    return cuda->device.queue.stream;
+}
+
+static void cuda_start_sampler(Engine *engine, int sampler, const Sampling *sampling, const TokenHistory *history) {
+    CudaEngine *cuda = (CudaEngine *)engine;
+    size_t count = engine->model->shape.vocabulary_size;
+    cuda->samplers[sampler] = (SamplerSettings){*sampling, history != NULL};
+    if (history) // from pageable memory, the call returns only when it has taken the bytes
+        cudaMemcpyAsync(cuda->device.space.histories + sampler * count, history, count * sizeof *history,
+                        cudaMemcpyHostToDevice, step_stream(cuda));
+}
+
+static void launch_graph(CudaEngine *cuda, const BatchCounts *counts) {
+    cudaStream_t stream = cuda->device.queue.stream;
+    cudaGraphExec_t *ready = &cuda->graphs[counts->rows];
+    if (!*ready) {
+        cudaGraph_t graph = NULL;
+        cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed);
+        forward(&cuda->engine, &cuda->device, counts);
+        if (cudaStreamEndCapture(stream, &graph) != cudaSuccess)
+            return;
+        cudaGraphInstantiate(ready, graph, 0);
+        cudaGraphDestroy(graph);
+    }
+    if (*ready)
+        cudaGraphLaunch(*ready, stream);
+}
+
+static void cuda_submit(Engine *engine, const StepItem *items, int item_count) {
+    CudaEngine *cuda = (CudaEngine *)engine;
+    cudaStream_t stream = step_stream(cuda);
+    size_t words = mask_words(engine), masked_words = 0;
+    cuda->draws = 0;
+    for (int i = 0; i < item_count; i++) {
+        if (items[i].sampler < 0)
+            continue;
+        cuda->drawing_items[cuda->draws++] = i;
+        if (items[i].mask) {
+            memcpy(cuda->masks + masked_words, items[i].mask, words * sizeof(uint32_t));
+            masked_words += words;
+        }
+    }
+    if (masked_words)
+        cudaMemcpyAsync(cuda->device.space.masks, cuda->masks, masked_words * sizeof(uint32_t), cudaMemcpyHostToDevice,
+                        stream);
+    BatchCounts counts = batch_build(&cuda->context, items, item_count, cuda->batch);
+    cudaMemcpyAsync(cuda->device.space.batch, cuda->batch, batch_tables(&counts, NULL).bytes, cudaMemcpyHostToDevice,
+                    stream);
+    if (!engine->probe && counts.decodes == item_count && counts.draws == item_count)
+        launch_graph(cuda, &counts);
+    else
+        forward(engine, &cuda->device, &counts);
+}
+
+static bool cuda_collect(Engine *engine, Sample *samples, Error *error) {
+    CudaEngine *cuda = (CudaEngine *)engine;
+    if (!cuda_succeeded(cudaStreamSynchronize(step_stream(cuda)), "running a step", error))
+        return false;
+    for (int draw = 0; draw < cuda->draws; draw++)
+        samples[cuda->drawing_items[draw]] = cuda->device.samples[draw];
+    return true;
+}
+
+static uint8_t *address_of(const CudaEngine *cuda, Region region) {
+    const EnginePlan *plan = &cuda->engine.plan;
+    if (region.kind == REGION_STATE)
+        return (uint8_t *)cuda->device.states + region.index * plan->state_bytes + region.offset;
+    return cuda->device.kv + (size_t)region.index * BLOCK_TOKENS * plan->token_bytes + region.offset;
+}
+
+static void cuda_copy(Engine *engine, Region from, int to_index) {
+    CudaEngine *cuda = (CudaEngine *)engine;
+    cudaStream_t stream = step_stream(cuda);
+    Region to = from;
+    to.index = to_index;
+    cudaMemcpyAsync(address_of(cuda, to), address_of(cuda, from), from.size, cudaMemcpyDeviceToDevice, stream);
+    cudaEventRecord(cuda->copied, stream);
+}
+
+// On the calling thread's own stream, so that it runs beside the steps and beside other threads' transfers.
+static bool transfer(const CudaEngine *cuda, void *to, const void *from, size_t size, Error *error) {
+    cudaSetDevice(cuda->number);
+    cudaStreamWaitEvent(cudaStreamPerThread, cuda->copied, 0);
+    cudaMemcpyAsync(to, from, size, cudaMemcpyDefault, cudaStreamPerThread);
+    return cuda_succeeded(cudaStreamSynchronize(cudaStreamPerThread), "moving a checkpoint", error);
+}
+
+static bool cuda_read(Engine *engine, Region region, void *bytes, Error *error) {
+    const CudaEngine *cuda = (CudaEngine *)engine;
+    return transfer(cuda, bytes, address_of(cuda, region), region.size, error);
+}
+
+static bool cuda_write(Engine *engine, Region region, const void *bytes, Error *error) {
+    const CudaEngine *cuda = (CudaEngine *)engine;
+    return transfer(cuda, address_of(cuda, region), bytes, region.size, error);
+}
+
+const Backend cuda_backend = {
+    .default_slots = 128,
+    .default_step_tokens = 8192 + 128, // a round prompt still fits beside the decodes
+    .needs = cuda_needs,
+    .open = cuda_open,
+    .close = cuda_close,
+    .start_sampler = cuda_start_sampler,
+    .submit = cuda_submit,
+    .collect = cuda_collect,
+    .copy = cuda_copy,
+    .read = cuda_read,
+    .write = cuda_write,
+    .host_alloc = cuda_host_alloc,
+    .host_free = cuda_host_free,
+};

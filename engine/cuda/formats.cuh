@@ -1,0 +1,212 @@
+// The weight formats in VRAM: how each is packed at load, and unpacked into the a of mma().
+//
+// A matrix is [expert][16 rows][64 columns] of units. Lane (g, t) of a warp holds what it needs of a unit for four
+// steps of 16 columns: in step s, register r is row 2g + r % 2, columns 16s + 8 (r / 2) + 2t and the next. Adjacent
+// rows thus end in one lane, which lets it store both at once, or join a gate with its up. A unit is the lanes' codes,
+// in runs of up to four words so that a warp's loads are dense, then the scales of each g. Codes are the file's own.
+// Scales are multiplied out to halves.
+#pragma once
+
+#include "engine/cuda/device.cuh"
+
+// Rows 2g and 2g + 1 of a unit, on their way in.
+struct RowPair {
+    QuantGroup groups[2][2]; // [row][column / 32], for quantised tensors
+    float weights[2][UNIT_COLUMNS];
+
+    __device__ static int column(int t, int step, int r, int element) {
+        return 16 * step + r / 2 * 8 + 2 * t + element;
+    }
+
+    __device__ int code(int t, int step, int r, int element) const {
+        return groups[r % 2][step / 2].codes[column(t, step, r, element) % QUANT_GROUP];
+    }
+
+    __device__ uint32_t scales(int step) const {
+        return pack_pair(groups[0][step / 2].scales[step % 2], groups[1][step / 2].scales[step % 2]);
+    }
+};
+
+template <int CODE_WORDS, int SCALE_WORDS>
+struct Unit {
+    static constexpr int WORDS = CODE_WORDS + SCALE_WORDS, BYTES = (CODE_WORDS * WARP + SCALE_WORDS * 8) * 4;
+    static constexpr int PLANES = 1;        // the weight is the sum of this many halves
+    static constexpr float GAIN = 1;        // what products are to be multiplied by
+    static constexpr float LARGEST = 65504; // weight
+    uint32_t codes[CODE_WORDS], scales[SCALE_WORDS ? SCALE_WORDS : 1];
+
+    // Calls move(vector, offset in the unit) for each run of this lane's words.
+    template <class Move>
+    __device__ void for_each_run(int lane, Move move) {
+#pragma unroll
+        for (int word = 0; word + 4 <= CODE_WORDS; word += 4)
+            run<4>(codes + word, (word * WARP + lane * 4) * 4, move);
+        constexpr int REST = CODE_WORDS % 4, DONE = CODE_WORDS - REST;
+        run<REST>(codes + DONE, (DONE * WARP + lane * REST) * 4, move);
+        run<SCALE_WORDS>(scales, (CODE_WORDS * WARP + lane / 4 * SCALE_WORDS) * 4, move);
+    }
+
+    __device__ void load_global(const uint8_t *unit) {
+        for_each_run(lane_index(), [=](auto vector, int offset) {
+            return load_streaming(reinterpret_cast<const decltype(vector) *>(unit + offset));
+        });
+    }
+
+    __device__ void load_shared(const uint8_t *unit) {
+        for_each_run(lane_index(), [=](auto vector, int offset) { return at<decltype(vector)>(unit + offset); });
+    }
+
+    __device__ void store(uint8_t *unit, int lane) {
+        for_each_run(lane, [=](auto vector, int offset) { return at<decltype(vector)>(unit + offset) = vector; });
+    }
+
+  private:
+    template <int COUNT, class Move>
+    __device__ static void run(uint32_t *words, int offset, Move move) {
+        if constexpr (COUNT == 4) {
+            uint4 moved = move(uint4{words[0], words[1], words[2], words[3]}, offset);
+            words[0] = moved.x, words[1] = moved.y, words[2] = moved.z, words[3] = moved.w;
+        } else if constexpr (COUNT == 2) {
+            uint2 moved = move(uint2{words[0], words[1]}, offset);
+            words[0] = moved.x, words[1] = moved.y;
+        } else if constexpr (COUNT == 1) {
+            words[0] = move(words[0], offset);
+        }
+    }
+};
+
+// Each format has pack(), which adds one weight to a zeroed unit, and unpack(), which gives one step's registers.
+
+struct UnitQ8 : Unit<8, 2> {
+    __device__ void pack(const RowPair &rows, int t, int step, int r, int element) {
+        codes[2 * step + r / 2] |= (uint32_t)(rows.code(t, step, r, element) + 128) << (r % 2 * 16 + element * 8);
+        scales[step / 2] = rows.scales(step);
+    }
+
+    __device__ void unpack(uint32_t (&a)[4], int step, int) const {
+#pragma unroll
+        for (int r = 0; r < 4; r++)
+            a[r] = pair_mul(bytes_to_pair(codes[2 * step + r / 2], r % 2), pair_spread(scales[step / 2], r % 2));
+    }
+};
+
+// Four bits of each code in a word for each step, and the rest in further words. Six-bit codes are signed and have a
+// scale for each step; narrower ones have a scale and an offset for two steps. Codes are centred before scaling.
+template <int BITS>
+struct UnitNarrow : Unit<BITS, 4> {
+    using Unit<BITS, 4>::codes, Unit<BITS, 4>::scales;
+    static constexpr int EXTRA = BITS - 4, CENTRE = 1 << (BITS - 1);
+
+    // Where the extra bits of registers r and r + 1 lie, 4 bits apart, counted in 16-bit halves of the further words.
+    __device__ static constexpr int extra_bit(int step, int r) {
+        int index = (2 * step + r / 2) * EXTRA;
+        return index / 4 * 8 + index % 4;
+    }
+
+    __device__ void pack(const RowPair &rows, int t, int step, int r, int element) {
+        uint32_t code = rows.code(t, step, r, element) + (BITS == 6 ? CENTRE : 0);
+        codes[step] |= (code & 15) << (4 * r + 16 * element);
+        if constexpr (EXTRA > 0)
+            codes[4 + extra_bit(step, r) / 16] |= code >> 4 << (extra_bit(step, r) % 16 + r % 2 * 4 + 16 * element);
+        const QuantGroup &upper = rows.groups[0][step / 2], &lower = rows.groups[1][step / 2];
+        scales[step] = BITS == 6 || step % 2 == 0 ? rows.scales(step)
+                                                  : pack_pair(CENTRE * upper.scales[0] - upper.minimum,
+                                                              CENTRE * lower.scales[0] - lower.minimum);
+    }
+
+    __device__ void unpack(uint32_t (&a)[4], int step, int) const {
+#pragma unroll
+        for (int r = 0; r < 4; r++) {
+            // A code in the lowest bits of the half 1024, or 4 bits up in the half 64, is added to it exactly.
+            int place = r % 2 * 4;
+            uint32_t base = r % 2 ? 0x54005400 : 0x64006400;
+            uint32_t pair = mask_or(codes[step] >> (r / 2 * 8), 0x000f000f << place, base);
+            if constexpr (EXTRA > 0) {
+                uint32_t word = codes[4 + extra_bit(step, r) / 16];
+                int bit = extra_bit(step, r) % 16;
+                pair = mask_or(bit < 4 ? word << (4 - bit) : word >> (bit - 4),
+                               ((1 << EXTRA) - 1) * 0x00100010 << place, pair);
+            }
+            pair = pair_sub(pair, base | CENTRE * 0x00010001 << place);
+            a[r] = BITS == 6
+                       ? pair_mul(pair, pair_spread(scales[step], r % 2))
+                       : pair_fma(pair, pair_spread(scales[step & 2], r % 2), pair_spread(scales[step | 1], r % 2));
+        }
+    }
+};
+
+// E2M1's three bits, put at bit 9 of a half, give its value over 2^14. A scale is the upper byte of a half and holds
+// 2^10 of that factor, so weights from 2^-20 to 192 are exact.
+struct UnitFp4 : Unit<4, 1> {
+    static constexpr float GAIN = 16, LARGEST = 192;
+
+    __device__ static constexpr int sign_shift(int r) { return r == 0 ? 0 : r == 1 ? 3 : r - 1; }
+
+    __device__ void pack(const RowPair &rows, int t, int step, int r, int element) {
+        int code = rows.code(t, step, r, element), size = abs(code);
+        uint32_t bits = size <= 4 ? size : size == 6 ? 5 : size == 8 ? 6 : 7;
+        codes[step] |= (bits << (9 - 3 * r) | (code < 0 ? 0x8000u >> sign_shift(r) : 0)) << 16 * element;
+        uint32_t scale = pack_pair(rows.groups[r % 2][step / 2].scales[0] * (2 << 14) / GAIN, 0);
+        scales[0] |= scale >> 8 << (step / 2 * 16 + r % 2 * 8);
+    }
+
+    __device__ void unpack(uint32_t (&a)[4], int step, int) const {
+        uint32_t word = codes[step], both = __byte_perm(scales[0], 0, step / 2 ? 0x3424 : 0x1404);
+#pragma unroll
+        for (int r = 0; r < 4; r++) {
+            uint32_t pair = r < 2 ? word << 3 * r & 0x8e008e00
+                                  : mask_or(word << 3 * r, 0x0e000e00, word << sign_shift(r) & 0x80008000);
+            a[r] = pair_mul(pair, pair_spread(both, r % 2));
+        }
+    }
+};
+
+// F32 is a half and the half nearest to what that leaves, which together keep 22 bits.
+template <int HALVES>
+struct UnitFloat : Unit<16 * HALVES, 0> {
+    using Unit<16 * HALVES, 0>::codes;
+    static constexpr int PLANES = HALVES;
+
+    __device__ void pack(const RowPair &rows, int t, int step, int r, int element) {
+        float weight = rows.weights[r % 2][RowPair::column(t, step, r, element)];
+#pragma unroll
+        for (int plane = 0; plane < PLANES; plane++) {
+            uint32_t half = pack_pair(weight, 0);
+            codes[16 * plane + 4 * step + r] |= half << 16 * element;
+            weight -= unpack_pair(half).x;
+        }
+    }
+
+    __device__ void unpack(uint32_t (&a)[4], int step, int plane) const {
+#pragma unroll
+        for (int r = 0; r < 4; r++)
+            a[r] = codes[16 * plane + 4 * step + r];
+    }
+};
+
+template <class UnitType>
+struct FormatTag {
+    using Type = UnitType;
+};
+
+// Calls visit(FormatTag<the format's unit>).
+#pragma nv_exec_check_disable
+template <class Visit>
+__host__ __device__ __forceinline__ void with_format(Format format, Visit visit) {
+    switch (format) {
+    case FORMAT_FP4:
+        return visit(FormatTag<UnitFp4>());
+    case FORMAT_Q4:
+        return visit(FormatTag<UnitNarrow<4>>());
+    case FORMAT_Q5:
+        return visit(FormatTag<UnitNarrow<5>>());
+    case FORMAT_Q6:
+        return visit(FormatTag<UnitNarrow<6>>());
+    case FORMAT_Q8:
+        return visit(FormatTag<UnitQ8>());
+    case FORMAT_F16:
+        return visit(FormatTag<UnitFloat<1>>());
+    case FORMAT_F32:
+        return visit(FormatTag<UnitFloat<2>>());
+    }
+}

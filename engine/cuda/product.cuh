@@ -1,0 +1,159 @@
+// What the matrix kernels share: which part of which product a block computes, and what becomes of its results.
+#pragma once
+
+#include "engine/cuda/formats.cuh"
+
+// A product's blocks are numbered [token tile][split][row block].
+struct ProductBlocks {
+    int end; // of its blocks in the grid
+    int row_blocks;
+    int column_warps; // matvec: warps that share a row's columns
+};
+
+struct ProductJob {
+    ProductSet set;
+    ProductBlocks blocks[MAX_PRODUCTS];
+    int tile_tokens;
+
+    // Gives the next product its blocks. Returns how many all have so far.
+    int add_blocks(int index, int rows_per_block, int column_warps = 1) {
+        const Product &product = set.products[index];
+        int row_blocks = divide_up(product.matrix.rows, rows_per_block);
+        int tiles = product.routed ? set.routing.tile_count : divide_up(set.rows, tile_tokens);
+        int end = (index ? blocks[index - 1].end : 0) + row_blocks * product.output.splits * tiles;
+        blocks[index] = {end, row_blocks, column_warps};
+        return end;
+    }
+};
+
+struct BlockPart {
+    int product, row_block, split, tile;
+    int first_unit, unit_count; // across
+
+    __device__ explicit BlockPart(const ProductJob &job) {
+        int block = (int)blockIdx.x;
+        for (product = 0; block >= job.blocks[product].end;)
+            product++;
+        block -= product ? job.blocks[product - 1].end : 0;
+        int row_blocks = job.blocks[product].row_blocks, splits = job.set.products[product].output.splits;
+        row_block = block % row_blocks;
+        split = block / row_blocks % splits;
+        tile = block / row_blocks / splits;
+        unit_count = job.set.products[product].matrix.columns / UNIT_COLUMNS / splits;
+        first_unit = split * unit_count;
+    }
+};
+
+// The tokens of a tile.
+struct TokenTile {
+    int expert, first, count;
+    const int *members; // NULL when they are consecutive
+    int slots_per_input;
+
+    // For a routed product this reads what an earlier kernel wrote.
+    __device__ static TokenTile find(const ProductJob &job, const Product &product, int tile) {
+        const Routing &routing = job.set.routing;
+        int slots_per_input = product.routed && product.kind == OUTPUT_SWIGLU ? routing.experts_used : 1;
+        if (!product.routed)
+            return {0, tile * job.tile_tokens, min(job.set.rows - tile * job.tile_tokens, job.tile_tokens), nullptr, 1};
+        if (!routing.tiles)
+            return {0, tile, 1, nullptr, slots_per_input};
+        ExpertTile found = routing.tiles[tile];
+        return {found.expert, found.first, found.count, routing.members, slots_per_input};
+    }
+
+    __device__ int output_row(int token) const { return members ? members[first + token] : first + token; }
+
+    __device__ const Half *input(const Product &product, int token) const {
+        return product.input + (size_t)(output_row(token) / slots_per_input) * product.matrix.columns;
+    }
+};
+
+template <class U>
+__device__ inline const uint8_t *find_unit(const Matrix &matrix, int expert, int row_tile, int unit) {
+    return matrix.units + expert * matrix.expert_bytes +
+           ((size_t)row_tile * (matrix.columns / UNIT_COLUMNS) + unit) * U::BYTES;
+}
+
+struct ResultWriter {
+    const Product &product;
+    float *values;
+    float gain, scale;
+
+    __device__ ResultWriter(const Product &product, int expert, int split, float format_gain)
+        : product(product), values(product.output.values + split * product.output.split_floats), gain(format_gain),
+          scale(product.reach ? hidden_scale(product.reach + 2 * expert) : 1) {
+        if (product.kind != OUTPUT_SWIGLU)
+            gain /= scale;
+    }
+
+    // The sums of the matrix's rows `row` and `row + 1` for one token.
+    __device__ void write(size_t output_row, int row, float even, float odd) const {
+        size_t start = output_row * product.output.stride;
+        even *= gain, odd *= gain;
+        if (product.kind == OUTPUT_SWIGLU) {
+            reinterpret_cast<Half *>(values)[start + row / 2] = (Half)pack_pair(silu(even) * odd * scale, 0);
+            return;
+        }
+        float2 &pair = at<float2>(values + start + row);
+        pair = product.kind == OUTPUT_ADD ? float2{pair.x + even, pair.y + odd} : float2{even, odd};
+    }
+};
+
+// One warp's pass over some units of a row of tiles, straight from global memory into registers. The first units are
+// asked for at once and the rest are sent ahead to L2, so that a kernel can do this before its input exists.
+template <class U>
+struct WeightStream {
+    static constexpr int DEPTH = U::WORDS <= 5 ? 8 : U::WORDS <= 10 ? 4 : U::WORDS <= 20 ? 2 : 1;
+    U units[DEPTH] = {};
+    const uint8_t *next;
+    int stride, count;
+    float sums[2][4] = {};
+
+    __device__ WeightStream(const uint8_t *first, int stride_units, int count)
+        : next(first), stride(stride_units * U::BYTES), count(count) {
+#pragma unroll
+        for (int i = 0; i < DEPTH; i++)
+            if (i < count)
+                units[i].load_global(first + i * stride);
+        if (lane_index() >= DEPTH && lane_index() < count)
+            prefetch_l2(first + lane_index() * stride, U::BYTES);
+        next += DEPTH * stride;
+    }
+
+    // Multiplies the next `todo` units, a multiple of DEPTH unless they are the last. `input` is this lane's row for
+    // load_matrices(): its token is lane % 8, and it starts 8 * (lane / 8) columns into the first unit.
+    __device__ void multiply(const uint8_t *input, int input_stride_units, int todo) {
+        for (int done = 0; done < todo; done += DEPTH, count -= DEPTH) {
+#pragma unroll
+            for (int i = 0; i < DEPTH; i++) {
+                if (i >= count)
+                    break;
+                multiply_unit(units[i], input);
+                if (i + DEPTH < count)
+                    units[i].load_global(next);
+                input += input_stride_units * UNIT_COLUMNS * sizeof(Half);
+                next += stride;
+            }
+        }
+    }
+
+    __device__ float4 result() const {
+        return {sums[0][0] + sums[1][0], sums[0][1] + sums[1][1], sums[0][2] + sums[1][2], sums[0][3] + sums[1][3]};
+    }
+
+  private:
+    __device__ void multiply_unit(const U &unit, const uint8_t *input) {
+        uint32_t a[4], b[2][4];
+        load_matrices(b[0], input);
+        load_matrices(b[1], input + UNIT_COLUMNS);
+#pragma unroll
+        for (int step = 0; step < 4; step++) {
+#pragma unroll
+            for (int plane = 0; plane < U::PLANES; plane++) {
+                unit.unpack(a, step, plane);
+                mma(sums[step % 2], a, b[step / 2][step % 2 * 2], b[step / 2][step % 2 * 2 + 1]);
+            }
+        }
+    }
+};

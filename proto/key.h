@@ -38,6 +38,9 @@ Key key_root(const KeyModel *model, const KeyOwner *owner);
 // Names a conversation, whatever the weights, by its opening: the tokens through its first user message.
 Key key_conversation(const KeyOwner *owner, const int32_t *tokens, int token_count);
 
+// Names any bytes, differently for each owner.
+Key key_content(const KeyOwner *owner, const void *bytes, size_t size);
+
 // The key `count` tokens (0 to KEY_BLOCK_TOKENS) after `base`, which is the key at a multiple of KEY_BLOCK_TOKENS.
 Key key_after(const Key *base, const int32_t *tokens, int count);
 

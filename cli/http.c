@@ -12,8 +12,8 @@ enum { CONNECT_TIMEOUT_S = 15, STALL_TIMEOUT_S = 120, MAX_REDIRECTS = 10, MAX_HE
 
 #define CURL_FUNCTIONS(X)                                                                                              \
     X(global_init)                                                                                                     \
-    X(easy_init) X(easy_setopt) X(easy_perform) X(easy_getinfo) X(easy_cleanup) X(easy_strerror) X(slist_append)       \
-        X(slist_free_all)
+    X(easy_init)                                                                                                       \
+    X(easy_setopt) X(easy_perform) X(easy_getinfo) X(easy_cleanup) X(easy_strerror) X(slist_append) X(slist_free_all)
 
 static struct {
 #define DECLARE(name) __typeof__(curl_##name) *(name);
@@ -162,14 +162,7 @@ json_object *http_json(const HttpRequest *request, Error *error) {
     return json;
 }
 
-typedef struct {
-    HttpEventSink *sink;
-    void *context;
-    Buffer unfinished_line;
-    bool done;
-} EventReader;
-
-static bool read_event_line(EventReader *reader, const char *line, Error *error) {
+static bool read_event_line(HttpEventReader *reader, const char *line, Error *error) {
     if (strncmp(line, "data:", strlen("data:")) != 0)
         return true;
     json_object *event = json_tokener_parse(line + strlen("data:"));
@@ -184,8 +177,8 @@ static bool read_event_line(EventReader *reader, const char *line, Error *error)
     return ok;
 }
 
-static bool read_events(void *context, int status, const char *bytes, size_t size, Error *error) {
-    EventReader *reader = context;
+bool http_read_events(void *context, int status, const char *bytes, size_t size, Error *error) {
+    HttpEventReader *reader = context;
     Buffer *line = &reader->unfinished_line;
     const char *end = bytes + size;
     for (const char *newline; (newline = memchr(bytes, '\n', (size_t)(end - bytes))); bytes = newline + 1) {
@@ -198,8 +191,8 @@ static bool read_events(void *context, int status, const char *bytes, size_t siz
 }
 
 bool http_events(const HttpRequest *request, HttpEventSink *sink, void *context, Error *error) {
-    EventReader reader = {sink, context};
-    bool ok = http_stream(request, read_events, &reader, error);
+    HttpEventReader reader = {sink, context};
+    bool ok = http_stream(request, http_read_events, &reader, error);
     buffer_free(&reader.unfinished_line);
     return ok && (reader.done || error_set(error, ERROR_UNAVAILABLE, "%s ended the stream early", request->url));
 }

@@ -5,6 +5,7 @@
 #include <json-c/json.h>
 #include <stdint.h>
 
+#include "common/buffer.h"
 #include "common/error.h"
 
 // Takes the next bytes of a successful response. False ends the transfer, with the sink's own error.
@@ -29,6 +30,15 @@ json_object *http_json(const HttpRequest *request, Error *error);
 typedef void HttpEventSink(void *context, json_object *event);
 // Reads an OpenAI-style event stream. It is an error if an event reports one, or if the stream ends before [DONE].
 bool http_events(const HttpRequest *request, HttpEventSink *sink, void *context, Error *error);
+
+// The same for bytes that come by another way: http_read_events() is a sink whose context is a reader.
+typedef struct {
+    HttpEventSink *sink;
+    void *context;
+    Buffer unfinished_line; // the caller frees it
+    bool done;
+} HttpEventReader;
+HttpSink http_read_events;
 
 // What lies at a JSON pointer such as "/choices/0/delta", or NULL; and the same for a string, or "".
 json_object *http_field(json_object *root, const char *pointer);

@@ -1,0 +1,268 @@
+// `baton bench`: which rows to measure, and their report.
+#include "cli/bench.h"
+
+#include "cli/command.h"
+#include "common/buffer.h"
+#include "common/clock.h"
+#include "common/log.h"
+#include "common/table.h"
+#include "common/units.h"
+
+#include <json-c/json.h>
+
+enum { MAX_SIZE = 1 << 24, MAX_STREAMS = 1024, DEFAULT_PROMPT = 512, DEFAULT_GENERATED = 128 };
+
+#define FIELD(name) OPTION_FIELD(BenchSettings, name)
+
+static const Option row_options[] = {
+    {"prompt", OPTION_LIST, FIELD(prompts), "N,...", "prefill rows of these sizes (with no row named: 512)",
+     .letter = 'p'},
+    {"prompt-depth", OPTION_LIST, FIELD(prompt_depths), "N,...", "each after so many tokens (default: 0)"},
+    {"generate", OPTION_LIST, FIELD(generated), "N,...", "decode rows of these sizes (default: 128)", .letter = 'n'},
+    {"depth", OPTION_LIST, FIELD(depths), "N,...", "each in one stream, after so many tokens", .letter = 'd'},
+    {"streams", OPTION_LIST, FIELD(streams), "N,...", "each in so many streams at once"},
+    {"stream-depth", OPTION_INTEGER, FIELD(stream_depth), "N", "the prompt of each of those streams", .preset = "1024",
+     .max = MAX_SIZE},
+    {"repetitions", OPTION_INTEGER, FIELD(repetitions), "N", "of each row", .preset = "3", .letter = 'r', .min = 1,
+     .max = MAX_REPETITIONS},
+    {"sampling", OPTION_CHOICE, FIELD(sampling), "greedy|recommended", "how tokens are chosen", .preset = "greedy"},
+    {"seed", OPTION_INTEGER, FIELD(seed), "N", "of the random prompts (default: new ones each run)", .min = 1},
+    {"json", OPTION_FLAG, FIELD(json), NULL, "print JSON in place of Markdown"},
+    {0},
+};
+
+static const Option url_options[] = {
+    {"url", OPTION_STRING, FIELD(url), "URL",
+     "measure this OpenAI endpoint, such as http://127.0.0.1:8080; -m names its model"},
+    {"api-key", OPTION_STRING, FIELD(api_key), "KEY", "its key"},
+    {"token-limit", OPTION_INTEGER, FIELD(token_limit), "N", "prompts are token ids below this", .preset = "1000",
+     .min = 2},
+    {"turn", OPTION_LIST, FIELD(turns), "N,...", "time a next turn of 64 new tokens at these depths"},
+    {"rerendered-turn", OPTION_LIST, FIELD(rerendered_turns), "N,...",
+     "the same when it changes the last 2 old tokens"},
+    {"only-turn", OPTION_CHOICE, FIELD(which_turns), "both|first|second",
+     "with one --seed, lets a restart go between the turns", .preset = "both"},
+    {0},
+};
+
+typedef ARRAY(BenchRow) Rows;
+typedef ARRAY(int) Sizes;
+
+int32_t bench_token(uint64_t text, int index, int limit) {
+    return (int32_t)(mix_bits(text + (uint64_t)index * 0x9e3779b97f4a7c15u) % (uint64_t)limit);
+}
+
+uint64_t bench_text(const BenchSettings *settings, const BenchRow *row, int stream, int repetition) {
+    const int parts[] = {(int)row->kind, row->tokens, row->depth, row->streams, stream, repetition};
+    uint64_t text = mix_bits((uint64_t)settings->seed);
+    for (size_t i = 0; i < COUNT_OF(parts); i++)
+        text = mix_bits(text + 1 + (uint64_t)parts[i]);
+    return text;
+}
+
+typedef struct {
+    Sizes prompts, prompt_depths, generated, depths, streams, turns[2];
+} Lists;
+
+static bool parse_sizes(const char *option, const StringList *texts, int least, int most, Sizes *sizes, Error *error) {
+    for (size_t i = 0; i < texts->count; i++) {
+        int64_t size = 0;
+        if (!units_parse_size(texts->items[i], &size) || size < least || size > most)
+            return error_set(error, ERROR_INVALID, "--%s takes numbers from %d to %d, such as 64 or 8k, not \"%s\"",
+                             option, least, most, texts->items[i]);
+        array_push(sizes, (int)size);
+    }
+    return true;
+}
+
+static bool parse_lists(const BenchSettings *settings, Lists *lists, Error *error) {
+    if (!parse_sizes("prompt", &settings->prompts, 1, MAX_SIZE, &lists->prompts, error) ||
+        !parse_sizes("prompt-depth", &settings->prompt_depths, 0, MAX_SIZE, &lists->prompt_depths, error) ||
+        !parse_sizes("generate", &settings->generated, 1, MAX_SIZE, &lists->generated, error) ||
+        !parse_sizes("depth", &settings->depths, 0, MAX_SIZE, &lists->depths, error) ||
+        !parse_sizes("streams", &settings->streams, 1, MAX_STREAMS, &lists->streams, error) ||
+        !parse_sizes("turn", &settings->turns, 1, MAX_SIZE, &lists->turns[0], error) ||
+        !parse_sizes("rerendered-turn", &settings->rerendered_turns, RERENDERED_TOKENS + 1, MAX_SIZE, &lists->turns[1],
+                     error))
+        return false;
+    bool has_turns = lists->turns[0].count || lists->turns[1].count;
+    if (has_turns && !settings->url)
+        return error_set(error, ERROR_INVALID, "turns are timed through a server's cache: give --url");
+    if (settings->which_turns != TURNS_BOTH && (!has_turns || !settings->seed))
+        return error_set(error, ERROR_INVALID,
+                         "--only-turn needs --turn or --rerendered-turn, and the same --seed in both runs");
+    bool places_decode = lists->depths.count || lists->streams.count;
+    bool names_none =
+        !has_turns && !places_decode && !lists->generated.count && !lists->prompts.count && !lists->prompt_depths.count;
+    if (!lists->prompts.count && (names_none || lists->prompt_depths.count))
+        array_push(&lists->prompts, DEFAULT_PROMPT);
+    if (!lists->prompt_depths.count)
+        array_push(&lists->prompt_depths, 0);
+    if (!lists->generated.count && (names_none || places_decode))
+        array_push(&lists->generated, DEFAULT_GENERATED);
+    if (!places_decode)
+        array_push(&lists->depths, 0);
+    return true;
+}
+
+static void add_row(Rows *rows, BenchKind kind, int tokens, int depth, int streams) {
+    array_push(rows, (BenchRow){kind, tokens, depth, streams, .cached_tokens = -1});
+}
+
+static bool list_rows(const BenchSettings *settings, Rows *rows, Error *error) {
+    Lists lists = {0};
+    bool parsed = parse_lists(settings, &lists, error);
+    for (size_t depth = 0; depth < lists.prompt_depths.count; depth++)
+        for (size_t i = 0; i < lists.prompts.count; i++)
+            add_row(rows, BENCH_PREFILL, lists.prompts.items[i], lists.prompt_depths.items[depth], 1);
+    for (size_t i = 0; i < lists.generated.count; i++) {
+        for (size_t n = 0; n < lists.depths.count; n++)
+            add_row(rows, BENCH_DECODE, lists.generated.items[i], lists.depths.items[n], 1);
+        for (size_t n = 0; n < lists.streams.count; n++)
+            add_row(rows, BENCH_DECODE, lists.generated.items[i], settings->stream_depth, lists.streams.items[n]);
+    }
+    for (size_t kind = 0; kind < COUNT_OF(lists.turns); kind++)
+        for (size_t i = 0; i < lists.turns[kind].count; i++)
+            add_row(rows, kind ? BENCH_RERENDERED_TURN : BENCH_TURN, TURN_TOKENS, lists.turns[kind].items[i], 1);
+    Sizes *all[] = {&lists.prompts, &lists.prompt_depths, &lists.generated, &lists.depths,
+                    &lists.streams, &lists.turns[0],      &lists.turns[1]};
+    for (size_t i = 0; i < COUNT_OF(all); i++)
+        array_free(all[i]);
+    return parsed;
+}
+
+typedef struct {
+    char name[64];
+    const char *unit;
+    double mean, deviation;
+} Summary;
+
+static Summary summarise(const BenchSettings *settings, const BenchRow *row) {
+    static const char *const prefixes[] = {"pp", "tg", "turn", "rerendered turn"};
+    Summary summary = {.unit = row->kind >= BENCH_TURN ? "ms" : "tok/s"};
+    Buffer name = {0};
+    if (row->kind >= BENCH_TURN && settings->which_turns == TURNS_FIRST)
+        buffer_append_string(&name, "before ");
+    buffer_printf(&name, "%s%d", prefixes[row->kind], row->tokens);
+    if (row->streams > 1)
+        buffer_printf(&name, " x %d", row->streams);
+    if (row->depth > 0)
+        buffer_printf(&name, " @ d%d", row->depth);
+    snprintf(summary.name, sizeof summary.name, "%s", name.data);
+    buffer_free(&name);
+    for (int i = 0; i < row->value_count; i++)
+        summary.mean += row->values[i] / row->value_count;
+    for (int i = 0; row->value_count > 1 && i < row->value_count; i++)
+        summary.deviation += pow(row->values[i] - summary.mean, 2) / (row->value_count - 1);
+    summary.deviation = sqrt(summary.deviation);
+    return summary;
+}
+
+static void print_markdown(const BenchSettings *settings, const Bencher *bencher, const Rows *rows) {
+    Buffer title = {0};
+    buffer_append_escaped(&title, bencher->model, strlen(bencher->model));
+    printf("%s on %s, %s sampling\n\n", buffer_string(&title), bencher->device,
+           settings->sampling == SAMPLING_GREEDY ? "greedy" : "recommended");
+    buffer_free(&title);
+    Table *table = table_create(settings->url ? "test|>mean|>deviation|unit|>cached tokens|tier"
+                                              : "test|>mean|>deviation|unit|>experts a layer");
+    for (const BenchRow *row = rows->items; row < rows->items + rows->count; row++) {
+        Summary summary = summarise(settings, row);
+        table_cell(table, "%s", summary.name);
+        table_cell(table, "%.1f", summary.mean);
+        table_cell(table, row->value_count > 1 ? "%.1f" : "-", summary.deviation);
+        table_cell(table, "%s", summary.unit);
+        if (settings->url) {
+            table_cell(table, row->cached_tokens >= 0 ? "%d" : "-", row->cached_tokens);
+            table_cell(table, "%s", *row->tier ? row->tier : "-");
+        } else {
+            table_cell(table, row->experts > 0 ? "%.1f" : "-", row->experts);
+        }
+    }
+    table_print(table, TABLE_MARKDOWN, stdout);
+    table_destroy(table);
+}
+
+static json_object *row_json(const BenchSettings *settings, const BenchRow *row) {
+    Summary summary = summarise(settings, row);
+    json_object *entry = json_object_new_object(), *values = json_object_new_array();
+    for (int i = 0; i < row->value_count; i++)
+        json_object_array_add(values, json_object_new_double(row->values[i]));
+    json_object_object_add(entry, "test", json_object_new_string(summary.name));
+    json_object_object_add(entry, "tokens", json_object_new_int(row->tokens));
+    json_object_object_add(entry, "depth", json_object_new_int(row->depth));
+    json_object_object_add(entry, "streams", json_object_new_int(row->streams));
+    json_object_object_add(entry, "unit", json_object_new_string(summary.unit));
+    json_object_object_add(entry, "mean", json_object_new_double(summary.mean));
+    json_object_object_add(entry, "deviation", json_object_new_double(summary.deviation));
+    json_object_object_add(entry, "values", values);
+    json_object_object_add(entry, "experts_per_layer", row->experts > 0 ? json_object_new_double(row->experts) : NULL);
+    json_object_object_add(entry, "cached_tokens",
+                           row->cached_tokens >= 0 ? json_object_new_int(row->cached_tokens) : NULL);
+    json_object_object_add(entry, "tier", *row->tier ? json_object_new_string(row->tier) : NULL);
+    return entry;
+}
+
+static void print_json(const BenchSettings *settings, const Bencher *bencher, const Rows *rows) {
+    json_object *report = json_object_new_object(), *list = json_object_new_array();
+    for (size_t i = 0; i < rows->count; i++)
+        json_object_array_add(list, row_json(settings, &rows->items[i]));
+    json_object_object_add(report, "model", json_object_new_string(bencher->model));
+    json_object_object_add(report, "device", json_object_new_string(bencher->device));
+    json_object_object_add(report, "seed", json_object_new_int64(settings->seed));
+    json_object_object_add(report, "rows", list);
+    puts(json_object_to_json_string_ext(report, JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_NOSLASHESCAPE));
+    json_object_put(report);
+}
+
+// Drops the row that fails and those after it, so that what was measured is still reported.
+static bool measure_rows(const BenchSettings *settings, Bencher *bencher, Rows *rows, Error *error) {
+    for (size_t i = 0; i < rows->count; i++) {
+        bool measured = bencher->measure(bencher, &rows->items[i], error);
+        Summary summary = summarise(settings, &rows->items[i]);
+        if (!measured) {
+            rows->count = i;
+            return error_wrap(error, "%s", summary.name);
+        }
+        log_info("%s: %.1f %s", summary.name, summary.mean, summary.unit);
+    }
+    return true;
+}
+
+static bool run_bench(void *argument, const StringList *operands, Error *error) {
+    (void)operands;
+    BenchSettings *settings = argument;
+    Rows rows = {0};
+    Bencher *bencher = NULL;
+    if (list_rows(settings, &rows, error)) {
+        settings->seed = settings->seed ? settings->seed : clock_wall_ms();
+        bencher = settings->url ? bench_url_open(settings, error)
+                                : bench_engine_open(settings, rows.items, rows.count, error);
+    }
+    bool measured = bencher && measure_rows(settings, bencher, &rows, error);
+    if (bencher && rows.count > 0)
+        (settings->json ? print_json : print_markdown)(settings, bencher, &rows);
+    if (bencher)
+        bencher->close(bencher);
+    array_free(&rows);
+    return measured;
+}
+
+static const OptionGroup groups[] = {
+    {"Rows", row_options, 0},
+    {"Model", engine_options, offsetof(BenchSettings, engine)},
+    {"Through a server", url_options, 0},
+    {0},
+};
+
+const Command bench_command = {
+    .name = "bench",
+    .summary = "measure prefill, decode and next turns, in this process or through a server",
+    .examples =
+        "  baton bench -m seeded:35b -p 2k,8k,32k -d 0,32k --streams 8,32,64\n"
+        "  baton bench --url http://127.0.0.1:8080 -p 8k -d 0 --turn 8k,32k --rerendered-turn 8k\n"
+        "  baton bench --url http://127.0.0.1:8080 --turn 32k --seed 1 --only-turn first   # restart, then second\n",
+    .groups = groups,
+    .settings_size = sizeof(BenchSettings),
+    .run = run_bench,
+};

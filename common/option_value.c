@@ -71,9 +71,11 @@ static bool parse_integer(const Option *option, const char *text, int64_t *value
 static bool store_integer(const Option *option, const char *text, void *field, Error *error) {
     bool narrow = option->size == sizeof(int32_t);
     assert(narrow || option->size == sizeof(int64_t));
-    int64_t value = 0;
-    if (!parse_integer(option, text, &value, error) ||
-        !check_range(option, (double)value, narrow ? (double)INT32_MAX : INFINITY, error))
+    int64_t value = OPTION_AUTO;
+    bool is_auto = option->type != OPTION_CHOICE && option->preset && strcmp(option->preset, "auto") == 0 &&
+                   strcasecmp(text, "auto") == 0;
+    if (!is_auto && (!parse_integer(option, text, &value, error) ||
+                     !check_range(option, (double)value, narrow ? (double)INT32_MAX : INFINITY, error)))
         return false;
     if (narrow)
         *(int32_t *)field = (int32_t)value;

@@ -39,6 +39,9 @@ typedef struct {
     double min, max; // numbers must be at least `min`, and at most `max` unless that is 0
 } Option;
 
+// What "auto" gives to a whole number whose preset it is, for when 0 has a meaning of its own.
+enum { OPTION_AUTO = -1 };
+
 #define OPTION_FIELD(Type, field) offsetof(Type, field), sizeof(((Type *)0)->field)
 
 // A table whose struct lies at `offset` in a larger one, so that commands can share it. A list of groups ends with {0}.

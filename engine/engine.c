@@ -105,7 +105,8 @@ static void check_item(const Engine *engine, const StepItem *item, bool *states,
     assert(item->position >= 0 && item->token_count > 0 && item->token_count <= plan->context - item->position);
     for (int i = 0; i < item->token_count; i++)
         assert(within(item->tokens[i], engine->model->shape.vocabulary_size));
-    for (int i = 0; i < blocks_for(item->position + item->token_count); i++)
+    // Only those that are written, since the device waits while this runs.
+    for (int i = item->position / BLOCK_TOKENS; i < blocks_for(item->position + item->token_count); i++)
         assert(within(item->blocks[i], plan->block_count));
     claim(states, item->state, plan->state_count);
     assert(within(item->capture_count, MAX_CAPTURES + 1));

@@ -1,0 +1,18 @@
+// The parts of a running router that its endpoints share. Plain data, on the loop's thread.
+#pragma once
+
+#include "router/fleet.h"
+#include "router/metrics.h"
+#include "router/router.h"
+
+typedef struct {
+    RouterSettings settings;
+    Loop *loop;
+    Pool *workers, *store_workers;
+    StoreClient *store; // NULL without --store
+    Fleet *fleet;
+    Tenants *tenants;
+    Metrics metrics;
+    LIST_HEAD(, Exchange) exchanges;
+    bool is_stopping;
+} Gateway;

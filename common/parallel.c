@@ -59,7 +59,7 @@ static bool run_indices(Parallel *parallel, int worker) {
     long done = 0;
     for (long left; (left = parallel->unclaimed--) > 0; done++)
         parallel->body(parallel->context, parallel->count - (size_t)left, worker);
-    return done && (parallel->unfinished -= done) == 0;
+    return done && atomic_fetch_sub(&parallel->unfinished, done) == done;
 }
 
 static void *help(void *argument) {

@@ -1,12 +1,14 @@
 #include "cli/engine_options.h"
 
+#include "cli/hub.h"
+
 #include <ctype.h>
 
 #define FIELD(name) OPTION_FIELD(EngineSettings, name)
 
 const Option engine_options[] = {
-    {"model", OPTION_STRING, FIELD(model), "MODEL", "a GGUF file, or seeded:35b (27b, 4b, 0.8b) for seeded weights",
-     .letter = 'm'},
+    {"model", OPTION_STRING, FIELD(model), "MODEL",
+     "a GGUF file, hf:OWNER/REPO[:FILE], or seeded:35b (27b, 4b, 0.8b) for seeded weights", .letter = 'm'},
     {"device", OPTION_STRING, FIELD(device), "cpu|cuda:N", "where it runs (default: cuda:0 if there is one, else cpu)"},
     {"kv", OPTION_CHOICE, FIELD(options.kv_type), "f16|q8", "how attention's keys and values are kept", .preset = "q8"},
     {"ctx", OPTION_INTEGER, FIELD(options.context), "TOKENS",
@@ -47,7 +49,12 @@ Model *engine_options_open_model(EngineSettings *settings, Error *error) {
         error_set(error, ERROR_INVALID, "name a model with -m: a GGUF file, or seeded:35b");
         return NULL;
     }
-    return parse_device(settings->device, &settings->options.device, error) ? model_open(settings->model, error) : NULL;
+    if (!parse_device(settings->device, &settings->options.device, error))
+        return NULL;
+    char *source = hub_resolve(settings->model, false, error);
+    Model *model = source ? model_open(source, error) : NULL;
+    free(source);
+    return model;
 }
 
 const char *kv_type_name(KvType type) {

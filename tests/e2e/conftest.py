@@ -7,6 +7,7 @@ from typing import Any
 
 import pytest
 from cluster import ROOT, TINY_MODEL, Cluster, Router
+from hub import Hub
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -45,6 +46,14 @@ def router(module_cluster: Cluster) -> Router:
     """A router with one node and one store, shared by a file of tests that harm none of them."""
     stores = [module_cluster.store(wait=False)]
     return module_cluster.router(nodes=[module_cluster.node(stores=stores)], stores=stores)
+
+
+@pytest.fixture
+def hub(tmp_path: Path) -> Iterator[Hub]:
+    """Commands reach it when they are given `hub.env`."""
+    hub = Hub(tmp_path / "huggingface")
+    yield hub
+    hub.close()
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,10 @@
-# make              build/baton
-# make test         every test that needs no GPU (test-unit and test-e2e are its halves)
-# make test-gpu     the tests that need a card
+# make              build/baton (`make setup` installs the packages it needs on Debian or Ubuntu)
+# make run          set up, build and serve MODEL=..., or a model that suits the machine; OPTIONS=... go to `baton serve`
+# make test         set up, build and run every test that needs no GPU (test-unit and test-e2e are its halves)
+# make test-gpu     the same for the tests that need a card; MODEL=... runs the end-to-end ones on that model
+# make install      into DESTDIR and PREFIX (/usr/local)
+# make deb          build/baton_VERSION_ARCH.deb
+# make tidy         clang-tidy, on FILES=... or on everything
 #
 # CUDA=0            leave out the GPU back end, even if nvcc is found
 # CUDA=emulated     run its kernels on the CPU, for tests (see tests/emulator)
@@ -18,11 +22,17 @@ endif
 NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard /usr/local/cuda/bin/nvcc))
 CUDA ?= $(if $(SANITIZE),0,$(if $(and $(NVCC),$(wildcard engine/cuda/*.cu)),1,0))
 
+PREFIX ?= /usr/local
+VERSION := $(shell sed -n 's/.*BATON_VERSION "\(.*\)"/\1/p' common/version.h)
+COMMIT := $(or $(if $(wildcard .git),$(shell git describe --always --dirty --exclude '*' 2>/dev/null)),unknown)
+DESCRIPTION = commit $(COMMIT), $(if $(filter 1,$(CUDA)),CUDA for $(addprefix sm_,$(CUDA_ARCHS:sm_%=%)),CPU only)
+SETUP := $(if $(filter setup run test test-gpu deb,$(MAKECMDGOALS)),setup)
+
 CFLAGS ?= -O2 -g
 BATON_CPPFLAGS := -I. -isystem $(BUILD)/generated -D_GNU_SOURCE
 BATON_CFLAGS := -std=gnu11 -pthread -Wall -Wextra -Werror -Wno-missing-field-initializers -fstack-protector-strong
-STATIC_LIBRARIES := nng mbedtls mbedx509 mbedcrypto lmdb zstd protobuf-c event_openssl event_pthreads event \
-	ssl crypto pcre2-8 utf8proc json-c xxhash z
+STATIC_LIBRARIES := nng mbedtls mbedx509 mbedcrypto lmdb protobuf-c event_openssl event_pthreads event \
+	ssl crypto pcre2-8 utf8proc json-c xxhash zstd z edit tinfo bsd md
 BATON_LIBRARIES := $(STATIC_LIBRARIES:%=-l:lib%.a) -lm -static-libgcc
 ifdef SANITIZE
 BATON_CFLAGS += -fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer
@@ -63,12 +73,15 @@ COMPILE_CUDA := $(CCACHE) $(CXX) -x c++ -Itests/emulator $(BATON_CPPFLAGS) $(CPP
 endif
 LINK = $(CC) $(BATON_CFLAGS) $(CFLAGS) $(LDFLAGS) -o $@ $^ $(BATON_LIBRARIES)
 
-.PHONY: all test test-unit test-e2e test-gpu clean FORCE
+.PHONY: all setup run test test-unit test-e2e test-gpu gpu-tests tidy install deb clean FORCE
 .SECONDARY:
 .DELETE_ON_ERROR:
-MAKEFLAGS += --no-builtin-rules
+MAKEFLAGS += --no-builtin-rules -j$(shell nproc)
 
 all: $(BUILD)/baton
+
+setup:
+	@deploy/install-packages.sh $(if $(filter test test-gpu,$(MAKECMDGOALS)),python3-venv)
 
 $(BUILD)/baton: $(call objects,$(wildcard cli/*.c)) $(BUILD)/libbaton.a
 	@echo "link $@"
@@ -81,14 +94,19 @@ $(BUILD)/objects/%.c.o: %.c $(BUILD)/COMPILE.setting | $(GENERATED)
 	@echo "cc   $<" && mkdir -p $(@D)
 	@$(COMPILE) -MD -MP -c $< -o $@
 
-$(BUILD)/objects/%.cu.o: %.cu $(BUILD)/COMPILE_CUDA.setting
+$(BUILD)/objects/%.cu.o: %.cu $(BUILD)/COMPILE_CUDA.setting | $(SETUP)
 	@echo "nvcc $<" && mkdir -p $(@D)
 	@$(COMPILE_CUDA) -MD -MP -MF $(@:.o=.d) -c $< -o $@
 
 # Included as "proto/NAME.pb-c.h"; one .proto imports another as "proto/NAME.proto".
-$(BUILD)/generated/%.pb-c.c $(BUILD)/generated/%.pb-c.h: %.proto
+$(BUILD)/generated/%.pb-c.c $(BUILD)/generated/%.pb-c.h: %.proto | $(SETUP)
 	@mkdir -p $(BUILD)/generated
-	protoc-c --c_out=$(BUILD)/generated $<
+	@command -v protoc-c >/dev/null || { echo 'protoc-c is missing: run `make setup`'; false; }
+	@protoc-c --c_out=$(BUILD)/generated $<
+
+$(BUILD)/objects/cli/main.c.o: $(BUILD)/generated/build_description.h
+$(BUILD)/generated/build_description.h: $(BUILD)/DESCRIPTION.setting
+	@mkdir -p $(@D) && echo '#define BUILD_DESCRIPTION "$(DESCRIPTION)"' > $@
 
 # Holds a variable's value, and is touched only when that changes, so that other flags rebuild what they affect.
 $(BUILD)/%.setting: FORCE
@@ -108,21 +126,64 @@ run_each = status=0; for program in $(1); do $$program || status=1; done; exit $
 VENV := build/venv
 PYTEST := $(VENV)/bin/python -m pytest -q --baton=$(BUILD)/baton $(PYTEST_FLAGS)
 
-$(VENV)/installed: tests/requirements.txt
+$(VENV)/installed: tests/requirements.txt | $(SETUP)
 	python3 -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet --disable-pip-version-check -r $<
 	@touch $@
 
 test: test-unit test-e2e
 
-test-e2e: $(BUILD)/baton $(BUILD)/tests/tools/text_driver $(VENV)/installed
+E2E_NEEDS := $(BUILD)/baton $(patsubst %.c,$(BUILD)/%,$(wildcard tests/tools/*.c)) $(VENV)/installed
+
+test-e2e: $(E2E_NEEDS)
 	$(PYTEST)
 
 test-unit: $(UNIT_TESTS)
 	@$(call run_each,$^)
 
-test-gpu: $(GPU_TESTS)
-	@$(call run_each,$^)
+gpu-tests: $(GPU_TESTS)
+
+test-gpu: $(GPU_TESTS) $(E2E_NEEDS)
+	@[ $(CUDA) = 1 ] || { echo 'make test-gpu needs the CUDA toolkit: put nvcc on the PATH'; false; }
+	@$(call run_each,$(GPU_TESTS))
+	$(PYTEST) --device=cuda:0 $(if $(MODEL),--model='$(MODEL)')
+
+run: $(BUILD)/baton
+	@exec $(if $(MODEL),$< serve -m '$(MODEL)',deploy/first-run.sh $<) $(OPTIONS)
+
+# clang-tidy reads the kernels as the emulator does: as plain C++.
+TIDY_ROOTS := cli common proto engine statestore node router tests
+FILES ?= $(filter-out $(if $(filter 1,$(CUDA)),,engine/cuda/% tests/gpu/% %.cu),\
+	$(call find,$(TIDY_ROOTS),*.c) $(call find,$(TIDY_ROOTS),*.cu))
+tidy: $(addprefix tidy/,$(FILES))
+
+tidy/%.c: $(GENERATED) $(BUILD)/generated/build_description.h
+	@echo "tidy $*.c"
+	@clang-tidy --quiet $*.c -- $(BATON_CPPFLAGS) -std=gnu11 -fno-caret-diagnostics
+
+tidy/%.cu:
+	@echo "tidy $*.cu"
+	@clang-tidy --quiet $*.cu -- -x c++ -Itests/emulator $(BATON_CPPFLAGS) -std=c++17 -mf16c -w -fno-caret-diagnostics
+
+install: $(BUILD)/baton
+	install -D -s $< $(DESTDIR)$(PREFIX)/bin/baton
+	install -D -m 644 -t $(DESTDIR)$(PREFIX)/share/baton tests/tiny/tiny.gguf
+	install -D -m 644 -t $(DESTDIR)$(PREFIX)/share/doc/baton README.md CHANGELOG.md LICENSE
+	install -D -m 644 -t $(DESTDIR)$(PREFIX)/share/doc/baton/docs docs/*.md
+	install -d $(DESTDIR)$(PREFIX)/lib/systemd/system
+	for unit in deploy/systemd/*.service; do \
+		sed 's|/usr/bin/baton|$(PREFIX)/bin/baton|' $$unit > $(DESTDIR)$(PREFIX)/lib/systemd/system/$${unit##*/}; done
+
+PACKAGE_ROOT := $(BUILD)/package
+deb: DESTDIR := $(PACKAGE_ROOT)
+deb: PREFIX := /usr
+deb: install
+	install -d -m 755 $(PACKAGE_ROOT)/DEBIAN
+	sed -e 's/@VERSION@/$(VERSION)/' -e "s/@ARCHITECTURE@/$$(dpkg --print-architecture)/" \
+		-e "s/@GLIBC@/$$(objdump -T $(BUILD)/baton | grep -o 'GLIBC_[0-9.]*' | cut -c7- | sort -V | tail -n 1)/" \
+		deploy/debian-control > $(PACKAGE_ROOT)/DEBIAN/control
+	dpkg-deb --root-owner-group --build $(PACKAGE_ROOT) $(BUILD)
+	rm -r $(PACKAGE_ROOT)
 
 clean:
 	rm -rf build

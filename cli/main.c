@@ -1,5 +1,6 @@
 #include <errno.h>
 
+#include "build_description.h"
 #include "cli/command.h"
 #include "common/buffer.h"
 #include "common/log.h"
@@ -115,7 +116,12 @@ static int run_command(const Command *command, const OptionGroup *groups, int co
     Options *options = options_parse(groups, all_groups.items, count, arguments, &error);
     int status = EXIT_USAGE;
     if (options && configure(command, options, settings, &error)) {
-        bool ok = command->run(settings, options_operands(options), &error) && flush_output(&error);
+        StringList passed = {0};
+        if (command->passed_groups)
+            options_forward(options, command->passed_groups(), &passed);
+        const StringList *operands = command->passed_groups ? &passed : options_operands(options);
+        bool ok = command->run(settings, operands, &error) && flush_output(&error);
+        array_free(&passed);
         status = ok ? EXIT_SUCCESS : EXIT_FAILURE;
     }
     if (status != EXIT_SUCCESS)
@@ -133,7 +139,7 @@ int main(int count, char **arguments) {
         return count < 2 ? EXIT_USAGE : EXIT_SUCCESS;
     }
     if (strcmp(arguments[1], "--version") == 0) {
-        puts("baton " BATON_VERSION " (" BATON_BACK_ENDS ")");
+        puts("baton " BATON_VERSION " (" BUILD_DESCRIPTION ")");
         return EXIT_SUCCESS;
     }
     Error error = {0};
@@ -144,6 +150,8 @@ int main(int count, char **arguments) {
     }
     GroupList groups = {0};
     add_groups(&groups, command->groups);
+    if (command->passed_groups)
+        add_groups(&groups, command->passed_groups());
     add_groups(&groups, general_groups);
     int status = EXIT_SUCCESS;
     if (help_command || asks_for_help(count - 2, arguments + 2))

@@ -8,6 +8,7 @@
 
 enum { MESSAGE_LIMIT = 2048 };
 
+static const char *const level_names[] = {"debug", "info", "warn", "error"};
 static char process_name[64] = "baton";
 static LogLevel lowest_level = LOG_LEVEL_INFO;
 
@@ -19,6 +20,10 @@ void log_set_level(LogLevel lowest) {
     lowest_level = lowest;
 }
 
+const char *log_level_name(void) {
+    return level_names[lowest_level];
+}
+
 static void append_time(Buffer *line) {
     struct timespec now = clock_timespec(clock_wall_ms());
     struct tm fields;
@@ -28,7 +33,6 @@ static void append_time(Buffer *line) {
 }
 
 void log_write(LogLevel level, const char *format, ...) {
-    static const char *const level_names[] = {"debug", "info", "warn", "error"};
     if (level < lowest_level)
         return;
     char message[MESSAGE_LIMIT];

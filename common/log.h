@@ -7,6 +7,8 @@ typedef enum { LOG_LEVEL_DEBUG, LOG_LEVEL_INFO, LOG_LEVEL_WARN, LOG_LEVEL_ERROR 
 // Call these before starting threads. `name` says which process speaks.
 void log_set_name(const char *name);
 void log_set_level(LogLevel lowest);
+// The level, as --log-level spells it.
+const char *log_level_name(void);
 
 void log_write(LogLevel level, const char *format, ...) __attribute__((format(printf, 2, 3)));
 

@@ -23,6 +23,9 @@ static const Option row_options[] = {
     {"streams", OPTION_LIST, FIELD(streams), "N,...", "each in so many streams at once"},
     {"stream-depth", OPTION_INTEGER, FIELD(stream_depth), "N", "the prompt of each of those streams", .preset = "1024",
      .max = MAX_SIZE},
+    {"round", OPTION_LIST, FIELD(rounds), "N,...", "each also as the time of a round with so many drafts"},
+    {"draft-vocabulary", OPTION_INTEGER, FIELD(draft_vocabulary), "N",
+     "those are among the first N tokens (default: all)"},
     {"repetitions", OPTION_INTEGER, FIELD(repetitions), "N", "of each row", .preset = "3", .letter = 'r', .min = 1,
      .max = MAX_REPETITIONS},
     {"sampling", OPTION_CHOICE, FIELD(sampling), "greedy|recommended", "how tokens are chosen", .preset = "greedy"},
@@ -61,7 +64,7 @@ uint64_t bench_text(const BenchSettings *settings, const BenchRow *row, int stre
 }
 
 typedef struct {
-    Sizes prompts, prompt_depths, generated, depths, streams, turns[2];
+    Sizes prompts, prompt_depths, generated, depths, streams, rounds, turns[2];
 } Lists;
 
 static bool parse_sizes(const char *option, const StringList *texts, int least, int most, Sizes *sizes, Error *error) {
@@ -81,6 +84,7 @@ static bool parse_lists(const BenchSettings *settings, Lists *lists, Error *erro
         !parse_sizes("generate", &settings->generated, 1, MAX_SIZE, &lists->generated, error) ||
         !parse_sizes("depth", &settings->depths, 0, MAX_SIZE, &lists->depths, error) ||
         !parse_sizes("streams", &settings->streams, 1, MAX_STREAMS, &lists->streams, error) ||
+        !parse_sizes("round", &settings->rounds, 0, MAX_DRAFTS, &lists->rounds, error) ||
         !parse_sizes("turn", &settings->turns, 1, MAX_SIZE, &lists->turns[0], error) ||
         !parse_sizes("rerendered-turn", &settings->rerendered_turns, RERENDERED_TOKENS + 1, MAX_SIZE, &lists->turns[1],
                      error))
@@ -88,17 +92,20 @@ static bool parse_lists(const BenchSettings *settings, Lists *lists, Error *erro
     bool has_turns = lists->turns[0].count || lists->turns[1].count;
     if (has_turns && !settings->url)
         return error_set(error, ERROR_INVALID, "turns are timed through a server's cache: give --url");
+    if (lists->rounds.count && (settings->url || settings->draft_vocabulary % 256 != 0))
+        return error_set(error, ERROR_INVALID,
+                         "--round needs a model in this process, and a --draft-vocabulary that is a multiple of 256");
     if (settings->which_turns != TURNS_BOTH && (!has_turns || !settings->seed))
         return error_set(error, ERROR_INVALID,
                          "--only-turn needs --turn or --rerendered-turn, and the same --seed in both runs");
     bool places_decode = lists->depths.count || lists->streams.count;
-    bool names_none =
-        !has_turns && !places_decode && !lists->generated.count && !lists->prompts.count && !lists->prompt_depths.count;
+    bool names_none = !has_turns && !places_decode && !lists->rounds.count && !lists->generated.count &&
+                      !lists->prompts.count && !lists->prompt_depths.count;
     if (!lists->prompts.count && (names_none || lists->prompt_depths.count))
         array_push(&lists->prompts, DEFAULT_PROMPT);
     if (!lists->prompt_depths.count)
         array_push(&lists->prompt_depths, 0);
-    if (!lists->generated.count && (names_none || places_decode))
+    if (!lists->generated.count && (names_none || places_decode || lists->rounds.count))
         array_push(&lists->generated, DEFAULT_GENERATED);
     if (!places_decode)
         array_push(&lists->depths, 0);
@@ -121,11 +128,18 @@ static bool list_rows(const BenchSettings *settings, Rows *rows, Error *error) {
         for (size_t n = 0; n < lists.streams.count; n++)
             add_row(rows, BENCH_DECODE, lists.generated.items[i], settings->stream_depth, lists.streams.items[n]);
     }
+    for (size_t n = 0, plain = rows->count; n < lists.rounds.count; n++)
+        for (size_t i = 0; i < plain; i++) {
+            BenchRow row = rows->items[i];
+            if (row.kind == BENCH_DECODE)
+                array_push(rows, (BenchRow){BENCH_ROUND, row.tokens, row.depth, row.streams, lists.rounds.items[n],
+                                            .cached_tokens = -1});
+        }
     for (size_t kind = 0; kind < COUNT_OF(lists.turns); kind++)
         for (size_t i = 0; i < lists.turns[kind].count; i++)
             add_row(rows, kind ? BENCH_RERENDERED_TURN : BENCH_TURN, TURN_TOKENS, lists.turns[kind].items[i], 1);
     Sizes *all[] = {&lists.prompts, &lists.prompt_depths, &lists.generated, &lists.depths,
-                    &lists.streams, &lists.turns[0],      &lists.turns[1]};
+                    &lists.streams, &lists.rounds,        &lists.turns[0],  &lists.turns[1]};
     for (size_t i = 0; i < COUNT_OF(all); i++)
         array_free(all[i]);
     return parsed;
@@ -138,12 +152,12 @@ typedef struct {
 } Summary;
 
 static Summary summarise(const BenchSettings *settings, const BenchRow *row) {
-    static const char *const prefixes[] = {"pp", "tg", "turn", "rerendered turn"};
-    Summary summary = {.unit = row->kind >= BENCH_TURN ? "ms" : "tok/s"};
+    static const char *const prefixes[] = {"pp", "tg", "round of 1+", "turn", "rerendered turn"};
+    Summary summary = {.unit = row->kind >= BENCH_ROUND ? "ms" : "tok/s"};
     Buffer name = {0};
     if (row->kind >= BENCH_TURN && settings->which_turns == TURNS_FIRST)
         buffer_append_string(&name, "before ");
-    buffer_printf(&name, "%s%d", prefixes[row->kind], row->tokens);
+    buffer_printf(&name, "%s%d", prefixes[row->kind], row->kind == BENCH_ROUND ? row->drafts : row->tokens);
     if (row->streams > 1)
         buffer_printf(&name, " x %d", row->streams);
     if (row->depth > 0)
@@ -165,18 +179,20 @@ static void print_markdown(const BenchSettings *settings, const Bencher *bencher
            settings->sampling == SAMPLING_GREEDY ? "greedy" : "recommended");
     buffer_free(&title);
     Table *table = table_create(settings->url ? "test|>mean|>deviation|unit|>cached tokens|tier"
-                                              : "test|>mean|>deviation|unit|>experts a layer");
+                                              : "test|>mean|>deviation|unit|>experts a layer|>tokens a round");
     for (const BenchRow *row = rows->items; row < rows->items + rows->count; row++) {
         Summary summary = summarise(settings, row);
         table_cell(table, "%s", summary.name);
-        table_cell(table, "%.1f", summary.mean);
-        table_cell(table, row->value_count > 1 ? "%.1f" : "-", summary.deviation);
+        int decimals = summary.mean < 100 ? 2 : 1;
+        table_cell(table, "%.*f", decimals, summary.mean);
+        table_cell(table, row->value_count > 1 ? "%.*f" : "-", decimals, summary.deviation);
         table_cell(table, "%s", summary.unit);
         if (settings->url) {
             table_cell(table, row->cached_tokens >= 0 ? "%d" : "-", row->cached_tokens);
             table_cell(table, "%s", *row->tier ? row->tier : "-");
         } else {
             table_cell(table, row->experts > 0 ? "%.1f" : "-", row->experts);
+            table_cell(table, row->kind == BENCH_ROUND ? "%.2f" : "-", row->round_tokens);
         }
     }
     table_print(table, TABLE_MARKDOWN, stdout);
@@ -197,6 +213,8 @@ static json_object *row_json(const BenchSettings *settings, const BenchRow *row)
     json_object_object_add(entry, "deviation", json_object_new_double(summary.deviation));
     json_object_object_add(entry, "values", values);
     json_object_object_add(entry, "experts_per_layer", row->experts > 0 ? json_object_new_double(row->experts) : NULL);
+    json_object_object_add(entry, "tokens_per_round",
+                           row->kind == BENCH_ROUND ? json_object_new_double(row->round_tokens) : NULL);
     json_object_object_add(entry, "cached_tokens",
                            row->cached_tokens >= 0 ? json_object_new_int(row->cached_tokens) : NULL);
     json_object_object_add(entry, "tier", *row->tier ? json_object_new_string(row->tier) : NULL);
@@ -224,7 +242,7 @@ static bool measure_rows(const BenchSettings *settings, Bencher *bencher, Rows *
             rows->count = i;
             return error_wrap(error, "%s", summary.name);
         }
-        log_info("%s: %.1f %s", summary.name, summary.mean, summary.unit);
+        log_info("%s: %.2f %s", summary.name, summary.mean, summary.unit);
     }
     return true;
 }

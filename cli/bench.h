@@ -4,7 +4,7 @@
 
 #include "cli/engine_options.h"
 
-typedef enum { BENCH_PREFILL, BENCH_DECODE, BENCH_TURN, BENCH_RERENDERED_TURN } BenchKind;
+typedef enum { BENCH_PREFILL, BENCH_DECODE, BENCH_ROUND, BENCH_TURN, BENCH_RERENDERED_TURN } BenchKind;
 typedef enum { TURNS_BOTH, TURNS_FIRST, TURNS_SECOND } BenchTurns;
 
 enum { TURN_TOKENS = 64, RERENDERED_TOKENS = 2, MAX_REPETITIONS = 100 };
@@ -12,8 +12,8 @@ enum { TURN_TOKENS = 64, RERENDERED_TOKENS = 2, MAX_REPETITIONS = 100 };
 typedef struct {
     EngineSettings engine;
     const char *url, *api_key;
-    StringList prompts, prompt_depths, generated, depths, streams, turns, rerendered_turns;
-    int stream_depth, repetitions, token_limit;
+    StringList prompts, prompt_depths, generated, depths, streams, rounds, turns, rerendered_turns;
+    int stream_depth, repetitions, token_limit, draft_vocabulary;
     enum { SAMPLING_GREEDY, SAMPLING_RECOMMENDED } sampling;
     BenchTurns which_turns;
     int64_t seed;
@@ -22,13 +22,15 @@ typedef struct {
 
 typedef struct {
     BenchKind kind;
-    int tokens, depth, streams;
+    int tokens, depth, streams; // `tokens` counts rounds in a row of those
+    int drafts;
 
     // What is measured.
-    double values[MAX_REPETITIONS]; // tokens a second, or milliseconds for a turn
+    double values[MAX_REPETITIONS]; // tokens a second, or milliseconds for a round or a turn
     int value_count;
-    double experts;    // distinct ones in a layer in one step, or 0 if unknown
-    int cached_tokens; // the fewest of any repetition, or -1 if unknown
+    double experts;      // distinct ones in a layer in one step, or 0 if unknown
+    double round_tokens; // what a round gave a stream
+    int cached_tokens;   // the fewest of any repetition, or -1 if unknown
     char tier[16];
 } BenchRow;
 

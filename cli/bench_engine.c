@@ -12,7 +12,7 @@ enum { WARM_UP_STEPS = 4 };
 typedef struct {
     int32_t *blocks;
     int length; // the most that any row needs
-    int filled;
+    int filled, position;
     int32_t next_token;
 } Stream;
 
@@ -23,20 +23,22 @@ typedef struct {
     Engine *engine;
     Stream streams[MAX_SLOTS];
     StepItem items[MAX_SLOTS];
-    Sample samples[MAX_SLOTS];
+    StepResult results[MAX_SLOTS];
     int32_t *tokens; // of one step
     int token_limit;
 } Local;
 
 static bool step(Local *local, int count, Error *error) {
     engine_submit(local->engine, local->items, count);
-    if (!engine_collect(local->engine, local->samples, error))
+    if (!engine_collect(local->engine, local->results, error))
         return false;
     for (int i = 0; i < count; i++) {
         const StepItem *item = &local->items[i];
         Stream *stream = &local->streams[item->state];
-        stream->filled = MAX(stream->filled, item->position + item->token_count);
-        if (item->sampler >= 0 && (stream->next_token = local->samples[i].token) < 0)
+        const StepResult *result = &local->results[i];
+        stream->position = item->position + MAX(item->token_count, result->count);
+        stream->filled = MAX(stream->filled, stream->position);
+        if (result->count > 0 && (stream->next_token = result->samples[result->count - 1].token) < 0)
             return error_set(error, ERROR_CORRUPT, "the model's logits are not finite; check the file with baton info");
     }
     return true;
@@ -71,13 +73,21 @@ static bool prefill(Local *local, int stream, int position, int end, uint64_t te
 
 // Each stream goes on from a token of its own, and then from what it samples.
 static bool decode(Local *local, const BenchRow *row, int steps, int repetition, Error *error) {
-    for (int i = 0; i < row->streams; i++)
+    for (int i = 0; i < row->streams; i++) {
         local->streams[i].next_token =
             bench_token(bench_text(local->settings, row, i, repetition), row->depth, local->token_limit);
-    for (int position = row->depth; position < row->depth + steps; position++) {
+        local->streams[i].position = row->depth;
+    }
+    for (; steps > 0; steps--) {
         for (int i = 0; i < row->streams; i++)
-            local->items[i] =
-                (StepItem){i, position, &local->streams[i].next_token, 1, local->streams[i].blocks, .sampler = i};
+            local->items[i] = (StepItem){i,
+                                         local->streams[i].position,
+                                         &local->streams[i].next_token,
+                                         1,
+                                         local->streams[i].blocks,
+                                         .sampler = i,
+                                         .draft_count = row->drafts,
+                                         .draft_vocabulary = local->settings->draft_vocabulary};
         if (!step(local, row->streams, error))
             return false;
     }
@@ -85,7 +95,7 @@ static bool decode(Local *local, const BenchRow *row, int steps, int repetition,
 }
 
 static bool run(Local *local, const BenchRow *row, int tokens, int repetition, Error *error) {
-    if (row->kind == BENCH_DECODE)
+    if (row->kind != BENCH_PREFILL)
         return decode(local, row, tokens, repetition, error);
     return prefill(local, 0, row->depth, row->depth + tokens, bench_text(local->settings, row, 0, repetition), error);
 }
@@ -127,16 +137,20 @@ static bool measure(Bencher *bencher, BenchRow *row, Error *error) {
         if (!prefill(local, i, local->streams[i].filled, row->depth, text, error))
             return false;
     }
-    int warm_up = row->kind == BENCH_DECODE ? WARM_UP_STEPS : engine_plan(local->engine)->step_tokens;
+    int warm_up = row->kind != BENCH_PREFILL ? WARM_UP_STEPS : engine_plan(local->engine)->step_tokens;
     if (!run(local, row, MIN(row->tokens, warm_up), -1, error))
         return false;
     while (row->value_count < local->settings->repetitions) {
         double started = clock_seconds();
         if (!run(local, row, row->tokens, row->value_count, error))
             return false;
-        row->values[row->value_count++] = (double)row->tokens * row->streams / (clock_seconds() - started);
+        double seconds = (clock_seconds() - started) / row->tokens;
+        row->values[row->value_count++] = row->kind == BENCH_ROUND ? seconds * 1000 : row->streams / seconds;
+        for (int i = 0; i < row->streams; i++)
+            row->round_tokens += (double)(local->streams[i].position - row->depth) / row->tokens / row->streams /
+                                 local->settings->repetitions;
     }
-    return row->kind != BENCH_DECODE || local->model->shape.expert_count == 0 || measure_experts(local, row, error);
+    return row->kind == BENCH_PREFILL || local->model->shape.expert_count == 0 || measure_experts(local, row, error);
 }
 
 static void close_local(Bencher *bencher) {
@@ -153,11 +167,13 @@ static void close_local(Bencher *bencher) {
 
 // Gives the streams their blocks, and asks for more slots than the default if the rows need them.
 static bool plan_streams(Local *local, EngineOptions *options, const BenchRow *rows, size_t row_count, Error *error) {
-    int count = 0, blocks = 0;
+    int count = 0, blocks = 0, drafts = 0, step_tokens = 0;
     for (const BenchRow *row = rows; row < rows + row_count; row++) {
         count = MAX(count, row->streams);
+        drafts = MAX(drafts, row->drafts);
+        step_tokens = MAX(step_tokens, row->streams * (1 + row->drafts));
         for (int i = 0; i < row->streams; i++)
-            local->streams[i].length = MAX(local->streams[i].length, row->depth + row->tokens);
+            local->streams[i].length = MAX(local->streams[i].length, row->depth + row->tokens * (1 + row->drafts));
     }
     EnginePlan plan;
     if (!engine_plan_for(local->model, options, &plan, error))
@@ -169,6 +185,10 @@ static bool plan_streams(Local *local, EngineOptions *options, const BenchRow *r
     if (count > plan.slots || local->streams[0].length > plan.context)
         return error_set(error, ERROR_LIMIT, "the rows need --slots %d and --ctx %d, and there are %d and %d", count,
                          local->streams[0].length, plan.slots, plan.context);
+    if (drafts > plan.drafts || step_tokens > plan.step_tokens)
+        return error_set(error, ERROR_LIMIT,
+                         "the rounds need a model with an MTP block, --draft %d and --step-tokens %d", drafts,
+                         step_tokens);
     for (Stream *stream = local->streams; stream < local->streams + count; stream++) {
         stream->blocks = memory_alloc((size_t)blocks_for(stream->length), sizeof(int32_t));
         for (int i = 0; i < blocks_for(stream->length); i++)
@@ -194,7 +214,7 @@ Bencher *bench_engine_open(BenchSettings *settings, const BenchRow *rows, size_t
     local->tokens = memory_alloc((size_t)plan->step_tokens, sizeof(int32_t));
     local->token_limit = local->model->shape.vocabulary_size;
     local->bencher.model = string_copy(local->model->name);
-    local->bencher.device = string_format("%s, %s KV, steps of %d tokens", engine_device_name(local->engine),
-                                          kv_type_name(plan->kv_type), plan->step_tokens);
+    local->bencher.device = string_format("%s, %s KV, steps of %d tokens, MTP %s", engine_device_name(local->engine),
+                                          kv_type_name(plan->kv_type), plan->step_tokens, plan->drafts ? "on" : "off");
     return &local->bencher;
 }

@@ -17,6 +17,8 @@ const Option engine_options[] = {
      .min = 1},
     {"step-tokens", OPTION_INTEGER, FIELD(options.step_tokens), "N", "tokens in one step (default: suits the device)",
      .min = 1},
+    {"draft", OPTION_INTEGER, FIELD(options.drafts), "N",
+     "the most tokens that the model's MTP block drafts in a step; 0 is off", .preset = "3", .max = MAX_DRAFTS},
     {"vram", OPTION_SIZE, FIELD(options.memory), "SIZE",
      "memory to use on the card; on the CPU, for states and KV (default: what fits)", .min = 1},
     {"threads", OPTION_INTEGER, FIELD(options.threads), "N",

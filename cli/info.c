@@ -96,9 +96,9 @@ static void add_token(json_object *section, const Shape *shape, const Survey *su
     add_number(section, "shared_weight_bytes", survey->shared_bytes);
     add_number(section, "expert_bytes", survey->expert_bytes);
     add_number(section, "head_bytes", survey->head_bytes);
-    add_number(section, "state_bytes", state_bytes(shape));
-    add_number(section, "f16_kv_bytes", kv_token_bytes(shape, KV_F16));
-    add_number(section, "q8_kv_bytes", kv_token_bytes(shape, KV_Q8));
+    add_number(section, "state_bytes", state_bytes(shape, false));
+    add_number(section, "f16_kv_bytes", kv_token_bytes(shape, KV_F16, false));
+    add_number(section, "q8_kv_bytes", kv_token_bytes(shape, KV_Q8, false));
 }
 
 static void add_plan(json_object *section, int device, const EnginePlan *plan) {
@@ -109,6 +109,7 @@ static void add_plan(json_object *section, int device, const EnginePlan *plan) {
     add_number(section, "context", (size_t)plan->context);
     add_number(section, "slots", (size_t)plan->slots);
     add_number(section, "step_tokens", (size_t)plan->step_tokens);
+    add_number(section, "drafts", (size_t)plan->drafts);
     if (device != DEVICE_CPU) {
         add_number(section, "weight_bytes", plan->weight_bytes);
         add_number(section, "scratch_bytes", plan->scratch_bytes);

@@ -11,7 +11,7 @@ typedef struct {
 
 typedef struct {
     int default_slots, default_step_tokens;
-    // `plan` has its KV type, context, slots and step_tokens.
+    // `plan` has its KV type, context, slots, step_tokens, drafts, state_bytes and token_bytes.
     bool (*needs)(const Model *model, const EngineOptions *options, const EnginePlan *plan, BackendNeeds *needs,
                   Error *error);
     // Returns the back end's own struct, which starts with an Engine. Sets only device_name in it.
@@ -20,7 +20,7 @@ typedef struct {
     // `history` has an entry for each token of the vocabulary, or is NULL when there is no bias and no penalty.
     void (*start_sampler)(Engine *engine, int sampler, const Sampling *sampling, const TokenHistory *history);
     void (*submit)(Engine *engine, const StepItem *items, int item_count);
-    bool (*collect)(Engine *engine, Sample *samples, Error *error);
+    bool (*collect)(Engine *engine, StepResult *results, Error *error);
     void (*copy)(Engine *engine, Region from, int to_index);
     bool (*read)(Engine *engine, Region region, void *bytes, Error *error);
     bool (*write)(Engine *engine, Region region, const void *bytes, Error *error);

@@ -102,11 +102,16 @@ static void claim(bool *used, int index, int count) {
 
 static void check_item(const Engine *engine, const StepItem *item, bool *states, bool *samplers) {
     const EnginePlan *plan = &engine->plan;
-    assert(item->position >= 0 && item->token_count > 0 && item->token_count <= plan->context - item->position);
+    assert(item->position >= 0 && item->token_count > 0 &&
+           item->token_count + item->draft_count <= plan->context - item->position);
+    assert(within(item->draft_count, plan->drafts + 1) && item->draft_vocabulary >= 0 &&
+           item->draft_vocabulary % 256 == 0);
+    assert(item->draft_count == 0 || (item->sampler >= 0 && !item->mask && item->capture_count == 0));
     for (int i = 0; i < item->token_count; i++)
         assert(within(item->tokens[i], engine->model->shape.vocabulary_size));
     // Only those that are written, since the device waits while this runs.
-    for (int i = item->position / BLOCK_TOKENS; i < blocks_for(item->position + item->token_count); i++)
+    for (int i = item->position / BLOCK_TOKENS; i < blocks_for(item->position + item->token_count + item->draft_count);
+         i++)
         assert(within(item->blocks[i], plan->block_count));
     claim(states, item->state, plan->state_count);
     assert(within(item->capture_count, MAX_CAPTURES + 1));
@@ -123,16 +128,19 @@ void engine_submit(Engine *engine, const StepItem *items, int item_count) {
     assert(item_count > 0 && item_count <= engine->plan.slots);
     bool states[MAX_STATES] = {0}, samplers[MAX_SLOTS] = {0};
     int token_count = 0;
+    bool only_decodes = true;
     for (int i = 0; i < item_count; i++) {
         check_item(engine, &items[i], states, samplers);
-        token_count += items[i].token_count;
+        only_decodes &= items[i].token_count == 1;
+        assert(only_decodes || items[i].draft_count == 0);
+        token_count += items[i].token_count + items[i].draft_count;
         assert(token_count <= engine->plan.step_tokens);
     }
     engine->backend->submit(engine, items, item_count);
 }
 
-bool engine_collect(Engine *engine, Sample *samples, Error *error) {
-    return engine->backend->collect(engine, samples, error);
+bool engine_collect(Engine *engine, StepResult *results, Error *error) {
+    return engine->backend->collect(engine, results, error);
 }
 
 static void check_region(const EnginePlan *plan, Region region) {

@@ -18,6 +18,7 @@ typedef struct {
     int step_tokens; // tokens in one step
     size_t memory;   // everything on the device; on the CPU, states and KV only
     int threads;     // CPU only
+    int drafts;      // the most that an item may ask for; 0 is off, and the MTP block is then ignored
 } EngineOptions;
 
 // How the memory is divided. There are more states than slots, the rest being for checkpoints, and there are blocks
@@ -25,6 +26,7 @@ typedef struct {
 typedef struct {
     KvType kv_type;
     int context, slots, step_tokens;
+    int drafts; // 0 too when the model has no MTP block; states and KV have its parts only when above 0
     int state_count, block_count;
     size_t state_bytes, token_bytes; // a block has BLOCK_TOKENS * token_bytes
     size_t weight_bytes, scratch_bytes, total_bytes;
@@ -47,7 +49,19 @@ typedef struct {
     int capture_count;
     int sampler;          // chooses the token that follows, or -1 for none
     const uint32_t *mask; // NULL, or a bit for each token that may be chosen
+    int draft_count;      // 0 to EnginePlan.drafts
+    int draft_vocabulary; // drafts are among the ids below this multiple of 256 (or a larger one of the step); 0 is all
 } StepItem;
+
+// Only the leading one-token items may draft, and they need a sampler and have no mask or capture. Blocks, context and
+// step_tokens must cover 1 + draft_count tokens. The MTP block drafts by the sampler's own rules and noise. The trunk
+// then runs the token and its drafts (a probe sees all those rows, and nothing of the MTP block), and samples as plain
+// decoding would. A draft is accepted when those before it are, it is what was sampled there, and it is not a control
+// token. So the text is the same with and without drafts, and a state never runs past the end of a turn.
+typedef struct {
+    int count; // 1 + the accepted drafts, which is how far a drafting item's state has advanced; 0 without a sampler
+    Sample samples[MAX_DRAFTS + 1];
+} StepResult;
 
 // Where a sampler starts. `tokens` is the prompt and then whatever has been generated already.
 typedef struct {
@@ -100,10 +114,10 @@ void engine_start_sampler(Engine *engine, int sampler, const SamplerStart *start
 
 // A step is submitted, then collected; the caller may work in between, and the items need not outlive the submit.
 // The same items in the same order give the same bits, whichever states, blocks and samplers they use. Put the
-// one-token items first: that is the fast path. samples[i] is filled for each item i that has a sampler.
+// one-token items first: that is the fast path. There is a result for each item.
 // A failed collect means that the device is lost.
 void engine_submit(Engine *engine, const StepItem *items, int item_count);
-bool engine_collect(Engine *engine, Sample *samples, Error *error);
+bool engine_collect(Engine *engine, StepResult *results, Error *error);
 
 // Copies `from` to the same place in another state or block. Between steps; later calls see the result.
 void engine_copy(Engine *engine, Region from, int to_index);

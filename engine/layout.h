@@ -5,6 +5,9 @@
 // An f16 row is 256 halves. A q8 row is 256 signed codes, then a half scale for each 32: the largest magnitude over
 // 127, rounded to a half; a code is the value over that rounded scale, to the nearest even, within -127 and 127.
 // Halves saturate at 65504; a NaN stays one.
+//
+// With MTP, the state ends with h, the last token's residual after output_norm, and the KV has one more layer. Its row
+// p is made from token p and the trunk's h at p - 1 (zeros at 0), so it depends on the prefix alone, like the others.
 #pragma once
 
 #include "engine/model/model.h"
@@ -27,8 +30,12 @@ PORTABLE size_t state_conv_offset(const Shape *shape, int gdn_layer) {
            (size_t)gdn_layer * (CONV_WIDTH - 1) * gdn_conv_channels(shape);
 }
 
-PORTABLE size_t state_bytes(const Shape *shape) {
-    return state_conv_offset(shape, shape->gdn_layer_count) * sizeof(float);
+PORTABLE size_t state_hidden_offset(const Shape *shape) {
+    return state_conv_offset(shape, shape->gdn_layer_count);
+}
+
+PORTABLE size_t state_bytes(const Shape *shape, bool with_mtp) {
+    return (state_hidden_offset(shape) + (with_mtp ? shape->width : 0)) * sizeof(float);
 }
 
 PORTABLE size_t kv_row_bytes(KvType type) {
@@ -40,6 +47,6 @@ PORTABLE size_t kv_layer_offset(const Shape *shape, KvType type, int attention_l
     return (size_t)attention_layer * 2 * shape->kv_heads * kv_row_bytes(type);
 }
 
-PORTABLE size_t kv_token_bytes(const Shape *shape, KvType type) {
-    return kv_layer_offset(shape, type, shape->attention_layer_count);
+PORTABLE size_t kv_token_bytes(const Shape *shape, KvType type, bool with_mtp) {
+    return kv_layer_offset(shape, type, shape->attention_layer_count + with_mtp);
 }

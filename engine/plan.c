@@ -36,6 +36,8 @@ static bool check_options(const Model *model, const EngineOptions *options, Erro
     if (options->step_tokens < 0 || options->step_tokens > MAX_STEP_TOKENS)
         return error_set(error, ERROR_INVALID, "--step-tokens %d is outside 1 to %d", options->step_tokens,
                          MAX_STEP_TOKENS);
+    if (options->drafts < 0 || options->drafts > MAX_DRAFTS)
+        return error_set(error, ERROR_INVALID, "--draft %d is outside 0 to %d", options->drafts, MAX_DRAFTS);
     if (options->step_tokens > 0 && options->step_tokens < options->slots)
         return error_set(error, ERROR_INVALID, "--step-tokens %d leaves no token for each of --slots %d",
                          options->step_tokens, options->slots);
@@ -104,13 +106,15 @@ bool plan_memory(const Backend *backend, const Model *model, const EngineOptions
         return false;
     int step_tokens = options->step_tokens ? options->step_tokens
                                            : (int)larger((size_t)backend->default_step_tokens, (size_t)options->slots);
+    int drafts = model->has_mtp ? options->drafts : 0;
     *plan = (EnginePlan){
         .kv_type = options->kv_type,
         .context = options->context ? options->context : model->shape.context,
         .slots = options->slots ? options->slots : (int)smaller((size_t)backend->default_slots, (size_t)step_tokens),
         .step_tokens = step_tokens,
-        .state_bytes = state_bytes(&model->shape),
-        .token_bytes = kv_token_bytes(&model->shape, options->kv_type),
+        .drafts = drafts,
+        .state_bytes = state_bytes(&model->shape, drafts > 0),
+        .token_bytes = kv_token_bytes(&model->shape, options->kv_type, drafts > 0),
     };
     size_t memory, room;
     do {

@@ -16,7 +16,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-enum { MAX_TOP_LOGPROBS = 20 };
+enum { MAX_TOP_LOGPROBS = 20, MAX_DRAFTS = 3 };
 
 typedef struct {
     uint64_t seed;

@@ -51,17 +51,46 @@ static float *queries_at(const Cpu *cpu, size_t row, size_t kv_head) {
     return cpu->prepared + (kv_head * (size_t)cpu->row_count + row) * group * HEAD_SIZE;
 }
 
+static Rotation rotation_of(const Cpu *cpu, size_t row) {
+    float position = (float)(cpu->rows[row].item->position + cpu->rows[row].index);
+    Rotation rotation;
+    for (int i = 0; i < ROTARY_SIZE / 2; i++)
+        sincosf(position * cpu->frequencies[i], &rotation.sines[i], &rotation.cosines[i]);
+    return rotation;
+}
+
+// `in` has the row's keys, then its values.
+static void store_kv(const Cpu *cpu, size_t row, const float *in, const Rotation *rotation) {
+    const StepItem *item = cpu->rows[row].item;
+    KvType type = cpu->engine.plan.kv_type;
+    size_t kv_heads = (size_t)cpu->model->shape.kv_heads;
+    uint8_t *stored = kv_at(cpu, item, item->position + cpu->rows[row].index);
+    for (size_t head = 0; head < kv_heads; head++) {
+        float key[HEAD_SIZE];
+        norm_and_rotate(cpu, in + head * HEAD_SIZE, &cpu->layer->attention.k_norm, rotation, key);
+        store_row(type, key, stored + head * kv_row_bytes(type));
+        store_row(type, in + (kv_heads + head) * HEAD_SIZE, stored + (kv_heads + head) * kv_row_bytes(type));
+    }
+}
+
+static void store_task(void *context, size_t row, int thread) {
+    (void)thread;
+    const Cpu *cpu = context;
+    Rotation rotation = rotation_of(cpu, row);
+    store_kv(cpu, row, cpu->projection + row * 2 * (size_t)cpu->model->shape.kv_heads * HEAD_SIZE, &rotation);
+}
+
+void cpu_attention_store(Cpu *cpu) {
+    cpu_project(cpu, (const Tensor *[]){&cpu->layer->attention.k, &cpu->layer->attention.v}, 2, cpu->projection);
+    parallel_for(cpu->parallel, (size_t)cpu->row_count, store_task, cpu);
+}
+
 static void prepare_task(void *context, size_t row, int thread) {
     (void)thread;
     const Cpu *cpu = context;
     const Shape *shape = &cpu->model->shape;
-    const StepItem *item = cpu->rows[row].item;
-    int position = item->position + cpu->rows[row].index;
-    Rotation rotation;
-    for (int i = 0; i < ROTARY_SIZE / 2; i++)
-        sincosf((float)position * cpu->frequencies[i], &rotation.sines[i], &rotation.cosines[i]);
-
-    size_t kv_heads = (size_t)shape->kv_heads, group = (size_t)shape->query_heads / kv_heads;
+    Rotation rotation = rotation_of(cpu, row);
+    size_t group = (size_t)(shape->query_heads / shape->kv_heads);
     const float *in = cpu->projection + row * (size_t)attention_projection_width(shape);
     for (size_t head = 0; head < (size_t)shape->query_heads; head++, in += (size_t)2 * HEAD_SIZE) {
         float *query = queries_at(cpu, row, head / group) + head % group * HEAD_SIZE;
@@ -69,14 +98,7 @@ static void prepare_task(void *context, size_t row, int thread) {
         for (int i = 0; i < HEAD_SIZE; i++)
             query[i] /= sqrtf(HEAD_SIZE);
     }
-    KvType type = cpu->engine.plan.kv_type;
-    uint8_t *stored = kv_at(cpu, item, position);
-    for (size_t head = 0; head < kv_heads; head++) {
-        float key[HEAD_SIZE];
-        norm_and_rotate(cpu, in + head * HEAD_SIZE, &cpu->layer->attention.k_norm, &rotation, key);
-        store_row(type, key, stored + head * kv_row_bytes(type));
-        store_row(type, in + (kv_heads + head) * HEAD_SIZE, stored + (kv_heads + head) * kv_row_bytes(type));
-    }
+    store_kv(cpu, row, in, &rotation);
 }
 
 // A task starts at every few tokens of an item and takes them all; the tasks of the rows between do nothing.

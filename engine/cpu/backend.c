@@ -18,12 +18,12 @@ static size_t larger(size_t a, size_t b) {
 // Room for two long conversations and some checkpoints, within a quarter of the machine.
 static bool cpu_needs(const Model *model, const EngineOptions *options, const EnginePlan *plan, BackendNeeds *needs,
                       Error *error) {
+    (void)model;
     (void)options;
     (void)error;
     size_t quarter = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE) / 4;
-    size_t ample =
-        (size_t)(2 * plan->slots + CHECKPOINT_STATES) * state_bytes(&model->shape) +
-        larger(2 * (size_t)plan->context, LEAST_DEFAULT_TOKENS) * kv_token_bytes(&model->shape, plan->kv_type);
+    size_t ample = (size_t)(2 * plan->slots + CHECKPOINT_STATES) * plan->state_bytes +
+                   larger(2 * (size_t)plan->context, LEAST_DEFAULT_TOKENS) * plan->token_bytes;
     *needs = (BackendNeeds){.memory = ample < quarter ? ample : quarter};
     return true;
 }
@@ -44,24 +44,30 @@ static void divide_work(Cpu *cpu) {
     size_t hidden = larger((size_t)shape->shared_width, used * (size_t)shape->expert_width),
            column = rows * sizeof(float);
     cpu->scratch_floats = larger(SCRATCH_FLOATS, (2 * vocabulary / CACHE_LINE + 1) * CACHE_LINE);
+    size_t verified = slots * (MAX_DRAFTS + 1);
     cpu->work_bytes = 0;
     cpu->rows = take(cpu, rows, sizeof(Row));
     cpu->first_rows = take(cpu, slots, sizeof(int));
-    cpu->sampled = take(cpu, slots, sizeof(int));
-    cpu->samples = take(cpu, slots, sizeof(Sample));
+    cpu->results = take(cpu, slots, sizeof(StepResult));
+    cpu->extended_items = take(cpu, slots, sizeof(StepItem));
+    cpu->drafting_items = take(cpu, slots, sizeof(StepItem));
+    cpu->drafted = take(cpu, verified, sizeof(int32_t));
+    cpu->final = take(cpu, width, column);
+    cpu->preceding = take(cpu, slots * width, sizeof(float));
+    cpu->replay = take(cpu, verified * (size_t)shape->gdn_layer_count * projection, sizeof(float));
     cpu->choices = take(cpu, rows * used, sizeof(Choice));
     cpu->products = take(cpu, 2 * (size_t)shape->expert_count, sizeof(Product));
     cpu->residual = take(cpu, width, column);
     cpu->normed = take(cpu, width, column);
     cpu->result = take(cpu, width, column);
-    cpu->projection = take(cpu, projection, column);
+    cpu->projection = take(cpu, larger(projection, 2 * width), column);
     cpu->prepared = take(cpu, projection, column);
     cpu->mixed = take(cpu, projection, column);
     cpu->router = take(cpu, (size_t)shape->expert_count + 1, column);
     cpu->gate_up = take(cpu, 2 * hidden, column);
     cpu->hidden = take(cpu, hidden, column);
     cpu->expert_rows = take(cpu, used * width, column);
-    cpu->logits = take(cpu, slots * vocabulary, sizeof(float));
+    cpu->logits = take(cpu, verified * vocabulary, sizeof(float));
     cpu->scratch = take(cpu, (size_t)parallel_thread_count(cpu->parallel) * cpu->scratch_floats, sizeof(float));
 }
 
@@ -138,17 +144,13 @@ static void cpu_start_sampler(Engine *engine, int index, const Sampling *samplin
 }
 
 static void cpu_submit(Engine *engine, const StepItem *items, int item_count) {
-    Cpu *cpu = (Cpu *)engine;
-    cpu->items = items;
-    cpu->item_count = item_count;
-    cpu_step(cpu);
+    cpu_step((Cpu *)engine, items, item_count);
 }
 
-static bool cpu_collect(Engine *engine, Sample *samples, Error *error) {
+static bool cpu_collect(Engine *engine, StepResult *results, Error *error) {
     (void)error;
     const Cpu *cpu = (Cpu *)engine;
-    for (int i = 0; i < cpu->sampled_count; i++)
-        samples[cpu->sampled[i]] = cpu->samples[i];
+    memcpy(results, cpu->results, (size_t)cpu->result_count * sizeof *results);
     return true;
 }
 

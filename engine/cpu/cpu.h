@@ -42,9 +42,13 @@ typedef struct {
     // Parts of `work`.
     Row *rows;
     int *first_rows; // of each item
-    int *sampled;    // the items that sample
-    int sampled_count;
-    Sample *samples; // one for each of those
+    StepResult *results;
+    int result_count;
+    StepItem *extended_items; // the caller's, with their drafts among their tokens
+    StepItem *drafting_items; // of the MTP block's passes, and of the replay
+    int32_t *drafted;         // for each item, its token and its drafts
+    float *final, *preceding; // h of each row, and the one before each item
+    float *replay;            // for each GDN layer, the projections of the items that draft
     Choice *choices;
     Product *products;
     float *residual, *normed, *projection, *prepared, *mixed, *result;
@@ -59,6 +63,10 @@ static inline const float *floats_of(const Tensor *tensor) {
 
 static inline float *cpu_scratch(const Cpu *cpu, int thread) {
     return cpu->scratch + (size_t)thread * cpu->scratch_floats;
+}
+
+static inline float *cpu_state(const Cpu *cpu, int state) {
+    return (float *)(cpu->states + (size_t)state * cpu->engine.plan.state_bytes);
 }
 
 static inline int gdn_projection_width(const Shape *shape) {
@@ -77,13 +85,26 @@ int cpu_project(Cpu *cpu, const Tensor *const *tensors, int count, float *out);
 void cpu_norm(const Cpu *cpu, const float *in, const Tensor *weights, float *out);
 void cpu_tap(Cpu *cpu, Tap tap, float *values, int rows, int columns);
 
-// Runs the step in `items`.
-void cpu_step(Cpu *cpu);
+// step.c. The parts of a step work on the items and the layer that were last set.
+void cpu_step(Cpu *cpu, const StepItem *items, int item_count);
+void cpu_set_items(Cpu *cpu, const StepItem *items, int count);
+void cpu_embed(const Cpu *cpu, size_t row, float *out);
+void cpu_norm_residual(Cpu *cpu, const Tensor *weights, float *out);
+void cpu_run_layer(Cpu *cpu);
+
+// mtp.c. Returns the items with their drafts among their tokens. The second follows the trunk and its samples.
+const StepItem *cpu_draft(Cpu *cpu, const StepItem *items, int item_count);
+void cpu_mtp_follow(Cpu *cpu);
 
 // The mixers go from `normed` to `mixed`, and the FFN from `normed` to `result`.
 void cpu_gdn(Cpu *cpu);
 void cpu_attention(Cpu *cpu);
 void cpu_feed_forward(Cpu *cpu);
+// Only writes the KV.
+void cpu_attention_store(Cpu *cpu);
+// cpu_gdn() leaves the state of an item with drafts as it was. This advances it by what was accepted, and ends the
+// step.
+void cpu_gdn_accept(Cpu *cpu);
 
 // Chooses the token at `position`. `scratch` has room for twice the vocabulary.
 Sample cpu_sample(const Vocabulary *vocabulary, Sampler *sampler, const float *logits, const uint32_t *mask,

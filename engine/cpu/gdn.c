@@ -3,16 +3,12 @@
 
 enum { MATRIX_FLOATS = GDN_HEAD_SIZE * GDN_HEAD_SIZE, HISTORY = CONV_WIDTH - 1 };
 
-static float *state_floats(const Cpu *cpu, int state) {
-    return (float *)(cpu->states + (size_t)state * cpu->engine.plan.state_bytes);
-}
-
 static float *conv_state(const Cpu *cpu, int state) {
-    return state_floats(cpu, state) + state_conv_offset(&cpu->model->shape, cpu->layer->mixer_index);
+    return cpu_state(cpu, state) + state_conv_offset(&cpu->model->shape, cpu->layer->mixer_index);
 }
 
 static float *head_matrix(const Cpu *cpu, int state, size_t head) {
-    return state_floats(cpu, state) + state_matrix_offset(&cpu->model->shape, cpu->layer->mixer_index) +
+    return cpu_state(cpu, state) + state_matrix_offset(&cpu->model->shape, cpu->layer->mixer_index) +
            head * MATRIX_FLOATS;
 }
 
@@ -65,11 +61,12 @@ static void advance(const Cpu *cpu, size_t row, size_t head, float *matrix) {
 }
 
 static void recur_task(void *context, size_t task, int thread) {
-    (void)thread;
     const Cpu *cpu = context;
     size_t heads = (size_t)cpu->model->shape.gdn_value_heads, head = task % heads;
     const StepItem *item = &cpu->items[task / heads];
     float *matrix = head_matrix(cpu, item->state, head);
+    if (item->draft_count > 0)
+        matrix = memcpy(cpu_scratch(cpu, thread), matrix, MATRIX_FLOATS * sizeof(float));
     if (item->position == 0)
         memset(matrix, 0, MATRIX_FLOATS * sizeof(float));
     for (int index = 0, capture = 0; index < item->token_count; index++) {
@@ -87,13 +84,8 @@ static void save_inputs(const Cpu *cpu, const StepItem *item, int tokens, int st
                channels * sizeof(float));
 }
 
-void cpu_gdn(Cpu *cpu) {
+static void mix(Cpu *cpu) {
     const Shape *shape = &cpu->model->shape;
-    const Layer *layer = cpu->layer;
-    const Tensor *tensors[] = {&layer->gdn.qkv, &layer->gdn.gate, &layer->gdn.alpha, &layer->gdn.beta};
-    int width = cpu_project(cpu, tensors, 4, cpu->projection);
-    cpu_tap(cpu, TAP_PROJECTION, cpu->projection, cpu->row_count, width);
-
     const StepItem *end = cpu->items + cpu->item_count;
     for (const StepItem *item = cpu->items; item < end; item++)
         if (item->position == 0)
@@ -103,6 +95,46 @@ void cpu_gdn(Cpu *cpu) {
     for (const StepItem *item = cpu->items; item < end; item++) {
         for (int i = 0; i < item->capture_count; i++)
             save_inputs(cpu, item, item->captures[i].tokens, item->captures[i].state);
-        save_inputs(cpu, item, item->token_count, item->state);
+        if (item->draft_count == 0)
+            save_inputs(cpu, item, item->token_count, item->state);
     }
+}
+
+// Moves the projections of the items with drafts to the layer's log, or those of the replayed items back.
+static void move_log(const Cpu *cpu, bool is_replay) {
+    size_t width = (size_t)gdn_projection_width(&cpu->model->shape), entry = (MAX_DRAFTS + 1) * width;
+    float *log = cpu->replay + (size_t)cpu->layer->mixer_index * (size_t)cpu->engine.plan.slots * entry;
+    for (int i = 0; i < cpu->item_count; i++) {
+        if (!is_replay && cpu->items[i].draft_count == 0)
+            continue;
+        float *rows = cpu->projection + (size_t)cpu->first_rows[i] * width;
+        memcpy(is_replay ? rows : log, is_replay ? log : rows,
+               (size_t)cpu->items[i].token_count * width * sizeof(float));
+        log += entry;
+    }
+}
+
+void cpu_gdn(Cpu *cpu) {
+    const Layer *layer = cpu->layer;
+    const Tensor *tensors[] = {&layer->gdn.qkv, &layer->gdn.gate, &layer->gdn.alpha, &layer->gdn.beta};
+    int width = cpu_project(cpu, tensors, 4, cpu->projection);
+    cpu_tap(cpu, TAP_PROJECTION, cpu->projection, cpu->row_count, width);
+    move_log(cpu, false);
+    mix(cpu);
+}
+
+// The same operations on the same inputs as plain decoding, so the same bits.
+void cpu_gdn_accept(Cpu *cpu) {
+    const Model *model = cpu->model;
+    int count = 0;
+    for (int i = 0; i < cpu->item_count; i++)
+        if (cpu->items[i].draft_count > 0)
+            cpu->drafting_items[count++] =
+                (StepItem){cpu->items[i].state, cpu->items[i].position, .token_count = cpu->results[i].count};
+    cpu_set_items(cpu, cpu->drafting_items, count);
+    for (cpu->layer = model->layers; count > 0 && cpu->layer < model->layers + model->shape.layer_count; cpu->layer++)
+        if (!cpu->layer->is_attention) {
+            move_log(cpu, true);
+            mix(cpu);
+        }
 }

@@ -6,7 +6,7 @@
 
 enum {
     KV_TILE = 16,            // positions that attention takes at a time; divides BLOCK_TOKENS
-    SCRATCH_FLOATS = 1 << 13 // for a thread's call of multiply or attend
+    SCRATCH_FLOATS = 1 << 14 // for a thread's call of multiply or attend, or for a head's state
 };
 
 // out[t][r] = weights[r] . in[t]. `columns` is a multiple of 256, and the strides count floats.

@@ -81,7 +81,7 @@ void cpu_norm(const Cpu *cpu, const float *in, const Tensor *weights, float *out
 }
 
 void cpu_tap(Cpu *cpu, Tap tap, float *values, int rows, int columns) {
-    if (cpu->engine.probe)
+    if (cpu->engine.probe && cpu->layer != &cpu->model->mtp.layer)
         cpu->engine.probe(cpu->engine.probe_context, (int)(cpu->layer - cpu->model->layers), tap, values, rows,
                           columns);
 }

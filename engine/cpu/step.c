@@ -1,43 +1,50 @@
-// A step from its tokens to its samples: the loop over the layers.
+// A step from its tokens to its samples.
 #include "engine/cpu/cpu.h"
 
-static void list_rows(Cpu *cpu) {
-    cpu->row_count = cpu->sampled_count = 0;
-    for (int i = 0; i < cpu->item_count; i++) {
-        const StepItem *item = &cpu->items[i];
+void cpu_set_items(Cpu *cpu, const StepItem *items, int count) {
+    cpu->items = items;
+    cpu->item_count = count;
+    cpu->row_count = 0;
+    for (int i = 0; i < count; i++) {
         cpu->first_rows[i] = cpu->row_count;
-        for (int index = 0; index < item->token_count; index++)
-            cpu->rows[cpu->row_count++] = (Row){item, index};
-        if (item->sampler >= 0)
-            cpu->sampled[cpu->sampled_count++] = i;
+        for (int index = 0; index < items[i].token_count; index++)
+            cpu->rows[cpu->row_count++] = (Row){&items[i], index};
     }
+}
+
+void cpu_embed(const Cpu *cpu, size_t row, float *out) {
+    const Tensor *table = &cpu->model->embedding;
+    size_t token = (size_t)cpu->rows[row].item->tokens[cpu->rows[row].index];
+    for (size_t group = 0; group < (size_t)table->columns / QUANT_GROUP; group++)
+        quant_decode(table->type, table->data + token * tensor_row_bytes(table), group, out + group * QUANT_GROUP);
 }
 
 static void embed_task(void *context, size_t row, int thread) {
     (void)thread;
     const Cpu *cpu = context;
-    const Tensor *table = &cpu->model->embedding;
-    size_t token = (size_t)cpu->rows[row].item->tokens[cpu->rows[row].index], width = (size_t)table->columns;
-    for (size_t group = 0; group < width / QUANT_GROUP; group++)
-        quant_decode(table->type, table->data + token * tensor_row_bytes(table), group,
-                     cpu->residual + row * width + group * QUANT_GROUP);
+    cpu_embed(cpu, row, cpu->residual + row * (size_t)cpu->model->shape.width);
 }
 
 typedef struct {
     const Cpu *cpu;
     const Tensor *weights;
+    float *out;
 } Norm;
 
 static void norm_task(void *context, size_t row, int thread) {
     (void)thread;
     const Norm *norm = context;
     size_t at = row * (size_t)norm->weights->columns;
-    cpu_norm(norm->cpu, norm->cpu->residual + at, norm->weights, norm->cpu->normed + at);
+    cpu_norm(norm->cpu, norm->cpu->residual + at, norm->weights, norm->out + at);
+}
+
+void cpu_norm_residual(Cpu *cpu, const Tensor *weights, float *out) {
+    parallel_for(cpu->parallel, (size_t)cpu->row_count, norm_task, &(Norm){cpu, weights, out});
 }
 
 static void enter_branch(Cpu *cpu, const Tensor *weights, Tap before, Tap after) {
     cpu_tap(cpu, before, cpu->residual, cpu->row_count, weights->columns);
-    parallel_for(cpu->parallel, (size_t)cpu->row_count, norm_task, &(Norm){cpu, weights});
+    cpu_norm_residual(cpu, weights, cpu->normed);
     cpu_tap(cpu, after, cpu->normed, cpu->row_count, weights->columns);
 }
 
@@ -49,7 +56,7 @@ static void add_task(void *context, size_t row, int thread) {
         cpu->residual[i] += cpu->result[i];
 }
 
-static void run_layer(Cpu *cpu) {
+void cpu_run_layer(Cpu *cpu) {
     const Layer *layer = cpu->layer;
     enter_branch(cpu, &layer->mixer_norm, TAP_RESIDUAL, TAP_MIXER_INPUT);
     (layer->is_attention ? cpu_attention : cpu_gdn)(cpu);
@@ -64,35 +71,61 @@ static void run_layer(Cpu *cpu) {
     parallel_for(cpu->parallel, (size_t)cpu->row_count, add_task, cpu);
 }
 
-static void sample_task(void *context, size_t row, int thread) {
+static int logit_rows(const StepItem *item) {
+    return item->sampler < 0 ? 0 : 1 + item->draft_count;
+}
+
+// Samples as plain decoding would, for as long as that leads to the next draft.
+static void sample_task(void *context, size_t index, int thread) {
     const Cpu *cpu = context;
     const Vocabulary *vocabulary = &cpu->model->vocabulary;
-    const StepItem *item = &cpu->items[cpu->sampled[row]];
-    cpu->samples[row] =
-        cpu_sample(vocabulary, &cpu->samplers[item->sampler], cpu->logits + row * (size_t)vocabulary->token_count,
-                   item->mask, item->position + item->token_count, cpu_scratch(cpu, thread));
+    const StepItem *item = &cpu->items[index];
+    const float *logits = cpu->logits;
+    for (const StepItem *earlier = cpu->items; earlier < item; earlier++)
+        logits += (size_t)logit_rows(earlier) * (size_t)vocabulary->token_count;
+    StepResult *result = &cpu->results[index];
+    for (result->count = 0; result->count < logit_rows(item); logits += vocabulary->token_count) {
+        int consumed = item->token_count - item->draft_count + result->count;
+        Sample sample = cpu_sample(vocabulary, &cpu->samplers[item->sampler], logits, item->mask,
+                                   item->position + consumed, cpu_scratch(cpu, thread));
+        result->samples[result->count++] = sample;
+        if (consumed < item->token_count &&
+            (sample.token != item->tokens[consumed] || vocabulary->token_types[sample.token] == TOKEN_CONTROL))
+            break;
+    }
 }
 
 static void run_head(Cpu *cpu) {
     const Model *model = cpu->model;
     size_t width = (size_t)model->shape.width;
-    for (int row = 0; row < cpu->sampled_count; row++) {
-        int item = cpu->sampled[row], last = cpu->first_rows[item] + cpu->items[item].token_count - 1;
-        cpu_norm(cpu, cpu->residual + (size_t)last * width, &model->output_norm, cpu->normed + (size_t)row * width);
+    int rows = 0;
+    for (int i = 0; i < cpu->item_count; i++) {
+        int count = logit_rows(&cpu->items[i]), first = cpu->first_rows[i] + cpu->items[i].token_count - count;
+        memcpy(cpu->normed + (size_t)rows * width, cpu->final + (size_t)first * width,
+               (size_t)count * width * sizeof(float));
+        rows += count;
     }
-    Product head = product_of(&model->output, 0, cpu->normed, cpu->sampled_count, cpu->logits, model->output.rows);
-    cpu_multiply(cpu, &head, 1);
-    cpu_tap(cpu, TAP_LOGITS, cpu->logits, cpu->sampled_count, model->output.rows);
-    parallel_for(cpu->parallel, (size_t)cpu->sampled_count, sample_task, cpu);
+    if (rows > 0) {
+        Product head = product_of(&model->output, 0, cpu->normed, rows, cpu->logits, model->output.rows);
+        cpu_multiply(cpu, &head, 1);
+        cpu_tap(cpu, TAP_LOGITS, cpu->logits, rows, model->output.rows);
+    }
+    parallel_for(cpu->parallel, (size_t)cpu->item_count, sample_task, cpu);
 }
 
-void cpu_step(Cpu *cpu) {
+void cpu_step(Cpu *cpu, const StepItem *items, int item_count) {
     const Model *model = cpu->model;
-    list_rows(cpu);
+    bool has_mtp = cpu->engine.plan.drafts > 0;
+    cpu->result_count = item_count;
+    cpu_set_items(cpu, has_mtp ? cpu_draft(cpu, items, item_count) : items, item_count);
     parallel_for(cpu->parallel, (size_t)cpu->row_count, embed_task, cpu);
     for (cpu->layer = model->layers; cpu->layer < model->layers + model->shape.layer_count; cpu->layer++)
-        run_layer(cpu);
+        cpu_run_layer(cpu);
     cpu_tap(cpu, TAP_RESIDUAL, cpu->residual, cpu->row_count, model->shape.width);
-    if (cpu->sampled_count > 0)
-        run_head(cpu);
+    cpu_norm_residual(cpu, &model->output_norm, cpu->final);
+    run_head(cpu);
+    if (has_mtp) {
+        cpu_mtp_follow(cpu);
+        cpu_gdn_accept(cpu);
+    }
 }

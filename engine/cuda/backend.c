@@ -20,7 +20,7 @@ typedef struct {
     uint32_t *masks;
     cudaGraphExec_t *graphs; // by rows, made on first use
     int *drawing_items;
-    int draws;
+    int draws, item_count;
 } CudaEngine;
 
 int cuda_device_count(void) {
@@ -198,6 +198,7 @@ static void cuda_submit(Engine *engine, const StepItem *items, int item_count) {
     cudaStream_t stream = step_stream(cuda);
     size_t words = mask_words(engine), masked_words = 0;
     cuda->draws = 0;
+    cuda->item_count = item_count;
     for (int i = 0; i < item_count; i++) {
         if (items[i].sampler < 0)
             continue;
@@ -219,12 +220,14 @@ static void cuda_submit(Engine *engine, const StepItem *items, int item_count) {
         forward(engine, &cuda->device, &counts);
 }
 
-static bool cuda_collect(Engine *engine, Sample *samples, Error *error) {
+static bool cuda_collect(Engine *engine, StepResult *results, Error *error) {
     CudaEngine *cuda = (CudaEngine *)engine;
     if (!cuda_succeeded(cudaStreamSynchronize(step_stream(cuda)), "running a step", error))
         return false;
+    for (int i = 0; i < cuda->item_count; i++)
+        results[i].count = 0;
     for (int draw = 0; draw < cuda->draws; draw++)
-        samples[cuda->drawing_items[draw]] = cuda->device.samples[draw];
+        results[cuda->drawing_items[draw]] = (StepResult){1, {cuda->device.samples[draw]}};
     return true;
 }
 

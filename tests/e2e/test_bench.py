@@ -35,9 +35,10 @@ def test_info_names_a_damaged_tensor(cluster: Cluster) -> None:
 
 
 def test_bench_measures_an_engine(cluster: Cluster) -> None:
-    sizes = ["-p", "20,70", "-n", 3, "-d", "0,300", "--streams", 20, "--stream-depth", 5, "-r", 2]
+    sizes = ["-p", "20,70", "-n", 3, "-d", "0,300", "--streams", 20, "--stream-depth", 5, "-r", 2, "--round", 3]
     rows = rows_of(cluster, "-m", TINY_MODEL, "--device", cluster.device, "--sampling", "recommended", *sizes)
-    assert list(rows) == ["pp20", "pp70", "tg3", "tg3 @ d300", "tg3 x 20 @ d5"]
+    assert len(rows) == 8 and 1 <= rows["round of 1+3 @ d300"]["tokens_per_round"] <= 4
+    assert list(rows)[:5] == ["pp20", "pp70", "tg3", "tg3 @ d300", "tg3 x 20 @ d5"]
     assert all(len(row["values"]) == 2 and row["mean"] > 0 for row in rows.values())
     assert rows["tg3"]["experts_per_layer"] == 2 < rows["tg3 x 20 @ d5"]["experts_per_layer"] <= 8
 

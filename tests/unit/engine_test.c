@@ -124,8 +124,8 @@ static void run_in_pieces(Engine *engine, int32_t *const *tokens, const int32_t 
 
 static void check_invariance(const char *source, KvType kv_type) {
     Model *model = rig_model(source);
-    Engine *alone = rig_engine(model, (EngineOptions){DEVICE_CPU, kv_type, .threads = 1});
-    Engine *mixed = rig_engine(model, (EngineOptions){DEVICE_CPU, kv_type, .threads = 3});
+    Engine *alone = rig_engine(model, (EngineOptions){DEVICE_CPU, kv_type, .threads = 1, .drafts = 1});
+    Engine *mixed = rig_engine(model, (EngineOptions){DEVICE_CPU, kv_type, .threads = 3, .drafts = 1});
     const int32_t blocks[SEQUENCES * SEQUENCE_BLOCKS] = {5, 0, 3, 4, 2, 1};
     int32_t *tokens[SEQUENCES];
     Sampling sampling = {.seed = 7, .temperature = 1, .top_p = 1, .repetition_penalty = 1};
@@ -156,7 +156,7 @@ TEST(bits_do_not_depend_on_batching_or_threads) {
 
 TEST(a_capture_is_the_state_at_its_position_and_resumes) {
     Model *model = rig_model(TINY_MODEL_PATH);
-    Engine *engine = rig_engine(model, (EngineOptions){DEVICE_CPU, KV_Q8});
+    Engine *engine = rig_engine(model, (EngineOptions){DEVICE_CPU, KV_Q8, .drafts = 1});
     const EnginePlan *plan = engine_plan(engine);
     int32_t *tokens = rig_tokens(model, LENGTH, 3);
     const int32_t blocks[] = {0, 1}, other_blocks[] = {2, 3};

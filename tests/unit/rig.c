@@ -1,7 +1,10 @@
 #include "tests/unit/rig.h"
 
 #include "common/memory.h"
+#include "engine/text/tokenizer.h"
 #include "tests/unit/check.h"
+
+#include <sys/param.h>
 
 Model *rig_model(const char *source) {
     Error error;
@@ -21,10 +24,21 @@ void rig_start_sampler(Engine *engine, int sampler, Sampling sampling) {
     engine_start_sampler(engine, sampler, &(SamplerStart){.sampling = sampling});
 }
 
-void rig_step(Engine *engine, const StepItem *items, int item_count, Sample *samples) {
+void rig_round(Engine *engine, const StepItem *items, int item_count, StepResult *results) {
     Error error;
     engine_submit(engine, items, item_count);
-    CHECK_OK(engine_collect(engine, samples, &error), error);
+    CHECK_OK(engine_collect(engine, results, &error), error);
+}
+
+void rig_step(Engine *engine, const StepItem *items, int item_count, Sample *samples) {
+    StepResult *results = memory_alloc((size_t)item_count, sizeof *results);
+    rig_round(engine, items, item_count, results);
+    for (int i = 0; i < item_count; i++) {
+        CHECK_EQUAL(results[i].count, items[i].sampler >= 0);
+        if (results[i].count > 0)
+            samples[i] = results[i].samples[0];
+    }
+    free(results);
 }
 
 Sample rig_run(Engine *engine, StepItem item) {
@@ -78,4 +92,60 @@ int32_t *rig_blocks(int first, int count) {
     for (int i = 0; i < count; i++)
         blocks[i] = first + i;
     return blocks;
+}
+
+void rig_ask(Engine *engine, const Model *model, int number, const char *message, Sampling sampling, Reply *reply) {
+    Error error;
+    Tokenizer *tokenizer = tokenizer_open(&model->vocabulary, &error);
+    CHECK_OK(tokenizer, error);
+    char *text =
+        string_format("<|im_start|>user\n%s<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n", message);
+    TokenList tokens = {0};
+    CHECK_OK(tokenizer_encode(tokenizer, (Text){text, strlen(text)}, MATCH_ALL, &tokens, &error), error);
+    for (int i = 0; i < REPLY_BLOCKS; i++)
+        reply->blocks[i] = REPLY_BLOCKS * number + i;
+    rig_start_sampler(engine, number, sampling);
+    reply->samples[reply->length++] =
+        rig_run(engine, (StepItem){number, 0, tokens.ids, tokens.count, reply->blocks, .sampler = number});
+    reply->position = tokens.count;
+    token_list_free(&tokens);
+    free(text);
+    tokenizer_close(tokenizer);
+}
+
+void rig_reply(Engine *engine, Reply *replies, int count, int length, const StepItem *beside) {
+    StepItem *items = memory_alloc((size_t)count + 1, sizeof *items);
+    StepResult *results = memory_alloc((size_t)count + 1, sizeof *results);
+    for (int step = 0, active = 1; active > 0; step++) {
+        active = 0;
+        for (int i = 0; i < count; i++) {
+            Reply *reply = &replies[i];
+            if (reply->length < length)
+                items[active++] = (StepItem){i,
+                                             reply->position,
+                                             &reply->samples[reply->length - 1].token,
+                                             1,
+                                             reply->blocks,
+                                             .sampler = i,
+                                             .draft_count = MIN(reply->drafts, length - reply->length - 1),
+                                             .draft_vocabulary = reply->draft_vocabulary};
+        }
+        if (beside)
+            items[active] = *beside;
+        if (active > 0)
+            rig_round(engine, items, active + (beside && step % 2), results);
+        for (int i = 0; i < active; i++) {
+            Reply *reply = &replies[items[i].state];
+            CHECK(results[i].count >= 1 && results[i].count <= 1 + items[i].draft_count);
+            for (int n = 0; n < results[i].count; n++) {
+                CHECK(results[i].samples[n].token >= 0);
+                reply->samples[reply->length++] = results[i].samples[n];
+            }
+            reply->position += results[i].count;
+            reply->drafted += items[i].draft_count;
+            reply->counts[reply->rounds++] = results[i].count;
+        }
+    }
+    free(items);
+    free(results);
 }

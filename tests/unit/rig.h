@@ -9,6 +9,8 @@
 Model *rig_model(const char *source);
 Engine *rig_engine(const Model *model, EngineOptions options);
 void rig_start_sampler(Engine *engine, int sampler, Sampling sampling);
+void rig_round(Engine *engine, const StepItem *items, int item_count, StepResult *results);
+// The same for a step without drafts.
 void rig_step(Engine *engine, const StepItem *items, int item_count, Sample *samples);
 
 // Runs one item, in as many steps as it needs. Its captures must lie in the first.
@@ -21,3 +23,19 @@ void *rig_read_kv(Engine *engine, const int32_t *blocks, int first, int end);
 // Tokens that every vocabulary has a use for, and the numbers from `first` up, for the caller to free.
 int32_t *rig_tokens(const Model *model, int count, uint64_t seed);
 int32_t *rig_blocks(int first, int count);
+
+enum { REPLY_TOKENS = 160, REPLY_BLOCKS = 2 };
+
+// A sequence that answers one message. Number i uses state i, sampler i and the blocks from REPLY_BLOCKS * i on.
+typedef struct {
+    int drafts, draft_vocabulary;
+    int32_t blocks[REPLY_BLOCKS];
+    int position, length;
+    Sample samples[REPLY_TOKENS];
+    int counts[REPLY_TOKENS], rounds, drafted; // the tokens that each round gave
+} Reply;
+
+// Reads the prompt, which gives the first sample. `reply` has its drafts set, and the rest zero.
+void rig_ask(Engine *engine, const Model *model, int number, const char *message, Sampling sampling, Reply *reply);
+// Decodes until each reply has exactly `length` samples. `beside`, if not NULL, also runs in every other step.
+void rig_reply(Engine *engine, Reply *replies, int count, int length, const StepItem *beside);

@@ -47,6 +47,7 @@ typedef struct {
     void (*change)(Model *model);
     int sampler_rounds;
     bool is_quick;
+    int drafts;
 } Variant;
 
 #define ALL_MODES (MODE_KERNELS | MODE_FREE | MODE_BITS)
@@ -65,6 +66,10 @@ static const Variant variants[] = {
     {"35b", REAL_WIDTHS, KV_Q8, 0, ALL_MODES, 0.005},
     {"35b-f16", REAL_WIDTHS ",experts=32,vocabulary=4096", KV_F16, FOR_KV, ALL_MODES, 0.005},
     {"dense", DENSE, KV_Q8, 0, ALL_MODES, 0.005, .sampler_rounds = 8, .is_quick = true},
+    {"tiny-mtp", TINY_MODEL_PATH, KV_Q8, 0, ALL_MODES, 0.005, .is_quick = true, .drafts = MAX_DRAFTS},
+    {"35b-mtp", REAL_WIDTHS ",mtp=1,experts=32,vocabulary=4096", KV_Q8, FOR_QUICK, ALL_MODES, 0.005,
+     .drafts = MAX_DRAFTS},
+    {"dense-mtp", DENSE, KV_F16, FOR_QUICK, ALL_MODES, 0.005, .drafts = MAX_DRAFTS},
     // The small embedding that a tied head needs makes rounding show a hundred times as much.
     {"tied", "seeded:0.8b,layers=4,vocabulary=4096,type=q4_k", KV_Q8, FOR_WEIGHTS, ALL_MODES, 0.05},
     {"vocabulary", NARROW ",width=256", KV_Q8, FOR_QUICK, ALL_MODES, 0.005, .sampler_rounds = 8},
@@ -91,7 +96,7 @@ typedef struct {
 static const Option option_table[] = {
     {"model", OPTION_LIST, OPTION_FIELD(Settings, models), "NAME", "only these models; * matches anything"},
     {"source", OPTION_STRING, OPTION_FIELD(Settings, source), "MODEL", "this file or seeded model in their place"},
-    {"scenario", OPTION_LIST, OPTION_FIELD(Settings, scenarios), "NAME", "only these scenarios, or samplers"},
+    {"scenario", OPTION_LIST, OPTION_FIELD(Settings, scenarios), "NAME", "only these scenarios, samplers or drafts"},
     {"mode", OPTION_LIST, OPTION_FIELD(Settings, modes), "kernels|free|bits", "only these comparisons"},
     {"quick", OPTION_FLAG, OPTION_FIELD(Settings, quick), NULL, "a small subset of whatever is not named"},
     {"cpu", OPTION_FLAG, OPTION_FIELD(Settings, cpu), NULL, "compare the CPU with itself, to try this program"},
@@ -115,7 +120,13 @@ static bool is_wanted(const Variant *variant, const Scenario *scenario) {
 
 // No more than the scenarios need, which keeps a sanitizer quick.
 static Engine *open_engine(const Variant *variant, const Model *model, int device) {
-    EngineOptions options = {device, variant->kv_type, SAMPLER_BATCH * BLOCK_TOKENS, SAMPLER_BATCH, 64};
+    EngineOptions options = {device, variant->kv_type,         SAMPLER_BATCH * BLOCK_TOKENS, SAMPLER_BATCH,
+                             64,     .drafts = variant->drafts};
+    if (variant->drafts) {
+        options.slots = DRAFT_BATCH + 1;
+        options.context = options.slots * REPLY_BLOCKS * BLOCK_TOKENS;
+        options.step_tokens = DRAFT_BATCH * (1 + MAX_DRAFTS) + DRAFT_PROMPT_TOKENS;
+    }
     for (const Scenario *scenario = scenarios; scenario < scenarios + COUNT_OF(scenarios); scenario++) {
         Cast cast = cast_make(scenario, model);
         if (is_wanted(variant, scenario)) {
@@ -175,6 +186,12 @@ static int compare_all(const Variant *variant, const Pair *pair, int *runs) {
         failures += scores.fault_count > 0;
         ++*runs;
     }
+    if (engine_plan(pair->subject)->drafts && is_named(&settings.scenarios, "drafts", true)) {
+        Scores scores = {0};
+        compare_drafts(pair, settings.quick, &scores);
+        failures += scores.fault_count > 0;
+        ++*runs;
+    }
     return failures;
 }
 
@@ -214,7 +231,7 @@ static int print_usage(const OptionGroup *groups, const Error *error) {
     printf("\nModels:");
     for (size_t i = 0; i < COUNT_OF(variants); i++)
         printf(" %s", variants[i].name);
-    printf("\nScenarios: samplers");
+    printf("\nScenarios: samplers drafts");
     for (size_t i = 0; i < COUNT_OF(scenarios); i++)
         printf(" %s", scenarios[i].name);
     putchar('\n');
@@ -227,7 +244,8 @@ int main(int count, char **arguments) {
     Options *options = options_parse(groups, groups, count - 1, arguments + 1, &error);
     bool parsed = options && options_apply(options, groups, &settings, &error);
     if (parsed && settings.source)
-        array_push(&chosen, (Variant){settings.source, settings.source, KV_Q8, FOR_WEIGHTS, ALL_MODES, 0.05});
+        array_push(&chosen, (Variant){settings.source, settings.source, KV_Q8, FOR_WEIGHTS, ALL_MODES, 0.05,
+                                      .drafts = MAX_DRAFTS});
     for (size_t i = 0; parsed && !settings.source && i < COUNT_OF(variants); i++)
         if (is_named(&settings.models, variants[i].name, !settings.quick || variants[i].is_quick))
             array_push(&chosen, variants[i]);

@@ -132,6 +132,9 @@ static void judge_state(const Trial *trial, Score score, const float *actual, co
                    (size_t)GDN_HEAD_SIZE * GDN_HEAD_SIZE);
     scores_compare(trial->scores, SCORE_CONV, actual + conv, expected + conv, NULL, layers * (CONV_WIDTH - 1),
                    (size_t)gdn_conv_channels(shape));
+    size_t hidden = state_hidden_offset(shape);
+    if (engine_plan(trial->pair->subject)->drafts > 0)
+        scores_compare(trial->scores, SCORE_MTP, actual + hidden, expected + hidden, NULL, 1, (size_t)shape->width);
 }
 
 static void judge_kv(const Trial *trial, const StepItem *item, const Result *actual, const Result *expected) {
@@ -143,6 +146,17 @@ static void judge_kv(const Trial *trial, const StepItem *item, const Result *act
     float *got = decode_kv(plan->kv_type, actual->kv + old, rows),
           *wanted = decode_kv(plan->kv_type, expected->kv + old, rows);
     scores_compare(trial->scores, SCORE_KV, got, wanted, NULL, rows, HEAD_SIZE);
+    size_t token_floats = rows / item->token_count * HEAD_SIZE,
+           mtp_floats = 2 * (size_t)trial->pair->model->shape.kv_heads * HEAD_SIZE;
+    if (plan->drafts > 0) {
+        for (size_t token = 0; token < (size_t)item->token_count; token++) {
+            memmove(got + token * mtp_floats, got + (token + 1) * token_floats - mtp_floats,
+                    mtp_floats * sizeof(float));
+            memmove(wanted + token * mtp_floats, wanted + (token + 1) * token_floats - mtp_floats,
+                    mtp_floats * sizeof(float));
+        }
+        scores_compare(trial->scores, SCORE_MTP, got, wanted, NULL, (size_t)item->token_count, mtp_floats);
+    }
     free(got);
     free(wanted);
 }
@@ -222,10 +236,7 @@ static const char *first_difference(const EnginePlan *plan, const Result *a, con
             return "capture";
     if (memcmp(a->kv, b->kv, a->kv_tokens * plan->token_bytes) != 0)
         return "KV";
-    bool same = a->sample.token == b->sample.token && a->sample.logprob == b->sample.logprob;
-    for (int i = 0; i < top_count; i++)
-        same &= a->sample.top[i].token == b->sample.top[i].token && a->sample.top[i].value == b->sample.top[i].value;
-    return same ? NULL : "sample";
+    return samples_are_equal(&a->sample, &b->sample, top_count) ? NULL : "sample";
 }
 
 static void run_bits(Trial trial) {

@@ -25,5 +25,11 @@ void compare_scenario(const Pair *pair, const Scenario *scenario, int modes, Sco
 enum { SAMPLER_BATCH = 12 };
 void compare_samplers(const Pair *pair, int rounds, Scores *scores);
 
+// One stream has the same bits with any drafts, and batches draft as the reference does. The engines need a slot and
+// REPLY_BLOCKS blocks for each of DRAFT_BATCH + 1 sequences, and steps with room for their drafts and a prompt.
+enum { DRAFT_BATCH = 20, DRAFT_PROMPT_TOKENS = 21 };
+void compare_drafts(const Pair *pair, bool quick, Scores *scores);
+
+bool samples_are_equal(const Sample *a, const Sample *b, int top_count);
 // Allows for rounding in the log-probabilities.
 void compare_sample(Scores *scores, const Sample *actual, const Sample *expected, int top_count);

@@ -31,6 +31,7 @@ static const struct {
     [SCORE_CAPTURE] = {"capt", 1e-2},
     [SCORE_CONV] = {"conv", 1e-2},
     [SCORE_KV] = {"kv", 1e-2},
+    [SCORE_MTP] = {"mtp", 1e-2},
 };
 
 void scores_fault(Scores *scores, const char *format, ...) {

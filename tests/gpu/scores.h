@@ -23,6 +23,7 @@ typedef enum {
     SCORE_CAPTURE,
     SCORE_CONV,
     SCORE_KV,
+    SCORE_MTP, // its KV, and the h in a state
     SCORE_COUNT,
 } Score;
 

@@ -52,4 +52,4 @@ typedef struct {
 
 // The fastest first. The last runs everywhere, and NULL follows it.
 extern const Kernels *const cpu_kernel_sets[];
-extern const Kernels kernels_avx2, kernels_portable;
+extern const Kernels kernels_avx512, kernels_avx2, kernels_portable;

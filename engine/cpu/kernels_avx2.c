@@ -12,6 +12,8 @@
 enum { LANES = 8, TILE_TOKENS = 3 };
 typedef float Vector __attribute__((vector_size(LANES * sizeof(float))));
 
+#include "engine/cpu/kernels_x86.h"
+
 static bool is_supported(void) {
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 }
@@ -33,9 +35,7 @@ TARGET static inline Vector load_halves(const void *halves) {
 }
 
 TARGET static inline Vector splat_half(const uint8_t *half) {
-    int16_t bits;
-    memcpy(&bits, half, sizeof bits);
-    return _mm256_cvtph_ps(_mm_set1_epi16(bits));
+    return _mm256_cvtph_ps(_mm_set1_epi16(half_bits(half)));
 }
 
 #include "engine/cpu/kernels_body.h"

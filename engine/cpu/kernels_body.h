@@ -9,9 +9,10 @@
 #include <math.h>
 
 #define INLINE TARGET static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+// NOLINTNEXTLINE(bugprone-macro-parentheses): `index` is a name to declare
+#define UNROLLED(index, count) _Pragma("GCC unroll 16") for (size_t index = 0; index < (count); index++)
 
-enum { TILE_ROWS = 4, CHUNK = 1024, GROUP_VECTORS = QUANT_GROUP / LANES, STRIP_VECTORS = 8 };
+enum { TILE_ROWS = 4, CHUNK = 1024, TILE_STRIDE = CHUNK + 16, GROUP_VECTORS = QUANT_GROUP / LANES, STRIP_VECTORS = 8 };
 typedef int32_t Integers __attribute__((vector_size(sizeof(Vector))));
 typedef float Quad __attribute__((vector_size(4 * sizeof(float))));
 
@@ -28,7 +29,8 @@ INLINE void store(float *values, Vector vector) {
 INLINE Quad fold(Vector vector) {
     Quad quads[LANES / 4];
     memcpy(quads, &vector, sizeof vector);
-    UNROLL for (int i = 1; i < LANES / 4; i++) quads[0] += quads[i];
+    UNROLLED (i, LANES / 4)
+        quads[0] = i > 0 ? quads[0] + quads[i] : quads[0];
     return quads[0];
 }
 
@@ -54,7 +56,8 @@ INLINE Vector exponential(Vector x) {
     Vector rest = multiply_add(twos, splat(2.12194440e-4f), multiply_add(twos, splat(-0.693359375f), x));
     static const float series[] = {1 / 720.0f, 1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 1 / 2.0f, 1, 1};
     Vector result = splat(1 / 5040.0f);
-    UNROLL for (int i = 0; i < 7; i++) result = multiply_add(result, rest, splat(series[i]));
+    UNROLLED (i, 7)
+        result = multiply_add(result, rest, splat(series[i]));
     return result * (Vector)(((Integers)rounded & 0xff & ~tiny) << 23);
 }
 
@@ -62,14 +65,17 @@ INLINE Vector sigmoid(Vector x) {
     return splat(1) / (splat(1) + exponential(-x));
 }
 
+#include "engine/cpu/kernels_decode.h"
 #include "engine/cpu/kernels_multiply.h"
 
 TARGET static void decode_kv(KvType type, const uint8_t *row, size_t stride, int count, float *out) {
     for (int position = 0; position < count; position++, row += stride, out += HEAD_SIZE)
         for (size_t at = 0; at < HEAD_SIZE; at += QUANT_GROUP) {
             Vector scale = type == KV_F16 ? splat(1) : splat_half(row + HEAD_SIZE + at / QUANT_GROUP * 2);
-            UNROLL for (size_t i = at; i < at + QUANT_GROUP; i += LANES)
+            UNROLLED (v, GROUP_VECTORS) {
+                size_t i = at + v * LANES;
                 store(out + i, type == KV_F16 ? load_halves(row + 2 * i) : load_codes(row + i) * scale);
+            }
         }
 }
 
@@ -96,11 +102,13 @@ INLINE void add_values(Attention *head, float *scores, const float *values, int 
     Vector factor = splat(weigh(head, scores, count));
     for (size_t strip = 0; strip < HEAD_SIZE; strip += (size_t)STRIP_VECTORS * LANES) {
         Vector sums[STRIP_VECTORS];
-        UNROLL for (size_t v = 0; v < STRIP_VECTORS; v++) sums[v] = load(head->sum + strip + v * LANES) * factor;
+        UNROLLED (v, STRIP_VECTORS)
+            sums[v] = load(head->sum + strip + v * LANES) * factor;
         for (size_t i = 0; i < (size_t)count; i++)
-            UNROLL for (size_t v = 0; v < STRIP_VECTORS; v++) sums[v] =
-                multiply_add(splat(scores[i]), load(values + i * HEAD_SIZE + strip + v * LANES), sums[v]);
-        UNROLL for (size_t v = 0; v < STRIP_VECTORS; v++) store(head->sum + strip + v * LANES, sums[v]);
+            UNROLLED (v, STRIP_VECTORS)
+                sums[v] = multiply_add(splat(scores[i]), load(values + i * HEAD_SIZE + strip + v * LANES), sums[v]);
+        UNROLLED (v, STRIP_VECTORS)
+            store(head->sum + strip + v * LANES, sums[v]);
     }
 }
 
@@ -125,20 +133,21 @@ TARGET static void delta(float *state, const float *q, const float *k, const flo
     for (size_t strip = 0; strip < GDN_HEAD_SIZE; strip += (size_t)VECTORS * LANES) {
         Vector change[VECTORS] = {0}, result[VECTORS] = {0};
         for (size_t i = 0; i < GDN_HEAD_SIZE; i++)
-            UNROLL for (size_t n = 0; n < VECTORS; n++) change[n] =
-                multiply_add(load(state + i * GDN_HEAD_SIZE + strip + n * LANES), splat(k[i]), change[n]);
-        UNROLL for (size_t n = 0; n < VECTORS; n++) change[n] =
-            multiply_add(change[n], splat(-decay), load(v + strip + n * LANES)) * splat(beta);
+            UNROLLED (n, VECTORS)
+                change[n] = multiply_add(load(state + i * GDN_HEAD_SIZE + strip + n * LANES), splat(k[i]), change[n]);
+        UNROLLED (n, VECTORS)
+            change[n] = multiply_add(change[n], splat(-decay), load(v + strip + n * LANES)) * splat(beta);
         for (size_t i = 0; i < GDN_HEAD_SIZE; i++) {
             Vector key = splat(k[i]), query = splat(q[i]);
-            UNROLL for (size_t n = 0; n < VECTORS; n++) {
+            UNROLLED (n, VECTORS) {
                 float *cells = state + i * GDN_HEAD_SIZE + strip + n * LANES;
                 Vector updated = multiply_add(key, change[n], load(cells) * splat(decay));
                 store(cells, updated);
                 result[n] = multiply_add(updated, query, result[n]);
             }
         }
-        UNROLL for (size_t n = 0; n < VECTORS; n++) store(out + strip + n * LANES, result[n]);
+        UNROLLED (n, VECTORS)
+            store(out + strip + n * LANES, result[n]);
     }
 }
 

@@ -1,28 +1,6 @@
 // The matrix product, a part of kernels_body.h.
 #pragma once
 
-// The 32 weights of a group.
-INLINE void decode_group(TensorType type, const uint8_t *row, size_t group, Vector out[GROUP_VECTORS]) {
-    const uint8_t *block = row + quant_bytes(type, group * QUANT_GROUP);
-    if (type == TYPE_F32) {
-        UNROLL for (size_t v = 0; v < GROUP_VECTORS; v++) out[v] = load(block + v * sizeof(Vector));
-    } else if (type == TYPE_F16) {
-        UNROLL for (size_t v = 0; v < GROUP_VECTORS; v++) out[v] = load_halves(block + v * LANES * 2);
-    } else if (type == TYPE_Q8_0) {
-        UNROLL for (size_t v = 0; v < GROUP_VECTORS; v++) out[v] =
-            load_codes(block + 2 + v * LANES) * splat_half(block);
-    } else if (quant_is_float(type)) {
-        float weights[QUANT_GROUP];
-        quant_decode(type, row, group, weights);
-        memcpy(out, weights, sizeof weights);
-    } else {
-        QuantGroup unpacked;
-        quant_unpack(type, row, group, &unpacked);
-        UNROLL for (size_t v = 0; v < GROUP_VECTORS; v++) out[v] = multiply_add(
-            load_codes(unpacked.codes + v * LANES), splat(unpacked.scales[v * LANES / 16]), splat(-unpacked.minimum));
-    }
-}
-
 INLINE void store_sums(const Vector sums[TILE_ROWS], int rows, bool adds, float *out) {
     Quad quad = sum_lanes_of_four(sums);
     if (rows >= TILE_ROWS) {
@@ -37,18 +15,24 @@ INLINE void store_sums(const Vector sums[TILE_ROWS], int rows, bool adds, float 
         out[row] = quad[row] + (adds ? out[row] : 0);
 }
 
-INLINE void multiply_tokens(const Product *product, int tokens, const float *tile, size_t tile_stride, size_t columns,
-                            const float *in, float *out, bool adds) {
-    Vector sums[TILE_TOKENS][TILE_ROWS] = {0};
+INLINE void multiply_tokens(const Product *product, size_t tokens, const float *tile, size_t tile_stride,
+                            size_t columns, const float *in, float *out, bool adds) {
+    Vector sums[TILE_TOKENS][TILE_ROWS];
+    UNROLLED (t, tokens)
+        UNROLLED (row, TILE_ROWS)
+            sums[t][row] = splat(0);
     for (size_t i = 0; i < columns; i += LANES) {
         Vector inputs[TILE_TOKENS];
-        UNROLL for (int t = 0; t < tokens; t++) inputs[t] = load(in + t * product->in_stride + i);
-        UNROLL for (size_t row = 0; row < TILE_ROWS; row++) {
-            Vector weights = load(tile + row * tile_stride + i);
-            UNROLL for (int t = 0; t < tokens; t++) sums[t][row] = multiply_add(weights, inputs[t], sums[t][row]);
+        UNROLLED (t, tokens)
+            inputs[t] = held(load(in + t * product->in_stride + i));
+        UNROLLED (row, TILE_ROWS) {
+            Vector weights = held(load(tile + row * tile_stride + i));
+            UNROLLED (t, tokens)
+                sums[t][row] = multiply_add(weights, inputs[t], sums[t][row]);
         }
     }
-    UNROLL for (int t = 0; t < tokens; t++) store_sums(sums[t], product->rows, adds, out + t * product->out_stride);
+    UNROLLED (t, tokens)
+        store_sums(sums[t], product->rows, adds, out + t * product->out_stride);
 }
 
 // TILE_ROWS decoded rows, of which the first product->rows are real, times all the tokens.
@@ -67,53 +51,71 @@ INLINE void multiply_tile(const Product *product, const float *tile, size_t tile
     }
 }
 
-// The rows from `first` on. The last row stands in for those past the end.
-INLINE void find_rows(TensorType type, const Product *product, int first, const uint8_t *rows[TILE_ROWS]) {
-    UNROLL for (int row = 0; row < TILE_ROWS; row++) rows[row] =
-        product->weights +
-        (size_t)(first + row < product->rows ? first + row : product->rows - 1) * quant_bytes(type, product->columns);
+// The span at column `at` of a row. The last row stands in for those past the end. The same span of the next tile is
+// fetched meanwhile: rows are too short for the processor to see it coming.
+INLINE const uint8_t *open_span(TensorType type, const Product *product, int row, size_t at, Span *span) {
+    size_t row_bytes = quant_bytes(type, (size_t)product->columns);
+    const uint8_t *stored =
+        product->weights + (size_t)(row < product->rows ? row : product->rows - 1) * row_bytes + quant_bytes(type, at);
+    for (size_t line = 0; line < quant_bytes(type, SPAN); line += 64)
+        __builtin_prefetch(stored + TILE_ROWS * row_bytes + line);
+    unpack_span(type, stored, span);
+    return stored;
 }
 
 INLINE size_t chunk_end(const Product *product, size_t start) {
     return start + CHUNK < (size_t)product->columns ? start + CHUNK : (size_t)product->columns;
 }
 
+INLINE void add_span(TensorType type, const Product *product, int first, size_t at, Vector sums[TILE_ROWS]) {
+    Span spans[TILE_ROWS];
+    const uint8_t *stored[TILE_ROWS];
+    UNROLLED (row, TILE_ROWS)
+        stored[row] = open_span(type, product, first + (int)row, at, &spans[row]);
+    for (size_t group = 0; group < SPAN_GROUPS; group++)
+        UNROLLED (row, TILE_ROWS) {
+            Vector weights[GROUP_VECTORS];
+            decode_group(type, stored[row], &spans[row], group, weights);
+            UNROLLED (v, GROUP_VECTORS)
+                sums[row] =
+                    multiply_add(weights[v], load(product->in + at + group * QUANT_GROUP + v * LANES), sums[row]);
+        }
+}
+
 INLINE void multiply_one(TensorType type, const Product *product) {
-    for (int first = 0; first < product->rows; first += TILE_ROWS) {
-        const uint8_t *rows[TILE_ROWS];
-        find_rows(type, product, first, rows);
+    for (int first = 0; first < product->rows; first += TILE_ROWS)
         for (size_t start = 0; start < (size_t)product->columns; start += CHUNK) {
-            Vector sums[TILE_ROWS] = {0}, weights[GROUP_VECTORS];
-            for (size_t at = start; at < chunk_end(product, start); at += QUANT_GROUP)
-                UNROLL for (int row = 0; row < TILE_ROWS; row++) {
-                    decode_group(type, rows[row], at / QUANT_GROUP, weights);
-                    UNROLL for (size_t v = 0; v < GROUP_VECTORS; v++) sums[row] =
-                        multiply_add(weights[v], load(product->in + at + v * LANES), sums[row]);
-                }
+            Vector sums[TILE_ROWS] = {0};
+            for (size_t at = start; at < chunk_end(product, start); at += SPAN)
+                add_span(type, product, first, at, sums);
             store_sums(sums, product->rows - first, start > 0, product->out + first);
         }
-    }
 }
 
 TARGET __attribute__((noinline)) static void multiply_chunk(Product product, const float *tile, int first,
                                                             size_t start) {
     product.rows -= first;
-    multiply_tile(&product, tile, CHUNK, chunk_end(&product, start) - start, product.in + start, product.out + first,
-                  start > 0);
+    multiply_tile(&product, tile, TILE_STRIDE, chunk_end(&product, start) - start, product.in + start,
+                  product.out + first, start > 0);
+}
+
+INLINE void decode_span(TensorType type, const Product *product, int row, size_t at, float *out) {
+    Span span;
+    const uint8_t *stored = open_span(type, product, row, at, &span);
+    for (size_t group = 0; group < SPAN_GROUPS; group++) {
+        Vector weights[GROUP_VECTORS];
+        decode_group(type, stored, &span, group, weights);
+        UNROLLED (v, GROUP_VECTORS)
+            store(out + group * QUANT_GROUP + v * LANES, weights[v]);
+    }
 }
 
 INLINE void multiply_many(TensorType type, const Product *product, float *tile) {
     for (size_t start = 0; start < (size_t)product->columns; start += CHUNK)
         for (int first = 0; first < product->rows; first += TILE_ROWS) {
-            const uint8_t *rows[TILE_ROWS];
-            find_rows(type, product, first, rows);
-            for (size_t row = 0; row < TILE_ROWS; row++)
-                for (size_t at = start, end = chunk_end(product, start); at < end; at += QUANT_GROUP) {
-                    Vector weights[GROUP_VECTORS];
-                    decode_group(type, rows[row], at / QUANT_GROUP, weights);
-                    UNROLL for (size_t v = 0; v < GROUP_VECTORS; v++)
-                        store(tile + row * CHUNK + (at - start) + v * LANES, weights[v]);
-                }
+            for (int row = 0; row < TILE_ROWS; row++)
+                for (size_t at = start; at < chunk_end(product, start); at += SPAN)
+                    decode_span(type, product, first + row, at, tile + (size_t)row * TILE_STRIDE + (at - start));
             multiply_chunk(*product, tile, first, start);
         }
 }
@@ -125,16 +127,20 @@ INLINE void multiply_as(TensorType type, const Product *product, float *scratch)
         multiply_many(type, product, scratch);
 }
 
-// The common types each get a copy of the loops with the type known.
+// Each type gets a copy of the loops in which it is a constant.
 TARGET static void multiply(const Product *product, float *scratch) {
     switch (product->type) {
-    case TYPE_F32:
-        return multiply_as(TYPE_F32, product, scratch);
-    case TYPE_F16:
-        return multiply_as(TYPE_F16, product, scratch);
-    case TYPE_Q8_0:
-        return multiply_as(TYPE_Q8_0, product, scratch);
-    default:
-        return multiply_as(product->type, product, scratch);
+#define MULTIPLY_AS(type)                                                                                              \
+    case type:                                                                                                         \
+        multiply_as(type, product, scratch);                                                                           \
+        break
+        MULTIPLY_AS(TYPE_F32);
+        MULTIPLY_AS(TYPE_F16);
+        MULTIPLY_AS(TYPE_BF16);
+        MULTIPLY_AS(TYPE_Q8_0);
+        MULTIPLY_AS(TYPE_MXFP4);
+        MULTIPLY_AS(TYPE_Q4_K);
+        MULTIPLY_AS(TYPE_Q5_K);
+        MULTIPLY_AS(TYPE_Q6_K);
     }
 }

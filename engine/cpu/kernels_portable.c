@@ -10,7 +10,7 @@ typedef float Vector __attribute__((vector_size(LANES * sizeof(float))));
 
 const Kernels *const cpu_kernel_sets[] = {
 #ifdef __x86_64__
-    &kernels_avx2,
+    &kernels_avx512, &kernels_avx2,
 #endif
     &kernels_portable, NULL};
 
@@ -24,6 +24,15 @@ static inline Vector splat(float value) {
 
 static inline Vector multiply_add(Vector a, Vector b, Vector c) {
     return a * b + c;
+}
+
+static inline Vector held(Vector vector) {
+    return vector;
+}
+
+static inline void look_up(const void *table, const void *indexes, void *out) {
+    for (int i = 0; i < 16; i++)
+        ((int8_t *)out)[i] = ((const int8_t *)table)[((const uint8_t *)indexes)[i]];
 }
 
 static inline Vector load_codes(const void *codes) {

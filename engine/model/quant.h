@@ -81,9 +81,13 @@ PORTABLE float half_at(const uint8_t *bytes) {
     return half & 0x8000 ? -value : value;
 }
 
+// Codes are twice the E2M1 values, hence the exponent bias of 128.
+PORTABLE float quant_mxfp4_scale(uint8_t exponent) {
+    return float_from_bits(exponent < 2 ? 0x00200000u << exponent : (uint32_t)(exponent - 1) << 23);
+}
+
 PORTABLE void quant_unpack_mxfp4(const uint8_t *block, QuantGroup *out) {
-    // Codes are twice the E2M1 values, hence the exponent bias of 128.
-    out->scales[0] = float_from_bits(block[0] < 2 ? 0x00200000u << block[0] : (uint32_t)(block[0] - 1) << 23);
+    out->scales[0] = quant_mxfp4_scale(block[0]);
     for (int i = 0; i < QUANT_GROUP; i++) {
         int nibble = block[1 + i % 16] >> (i / 16 * 4) & 15;
         int magnitude = (int)(0xc8643210u >> (nibble & 7) * 4 & 15);

@@ -10,7 +10,7 @@ static const double least_agreement = 0.85;
 
 // Hot enough that some drafts are rejected and, on seeded weights, that the shared noise has some accepted.
 static Sampling sampling_for(const Model *model, int number) {
-    Sampling sampling = {(uint64_t)number, model->is_seeded ? 5 : 2, .top_p = 1, .repetition_penalty = 1,
+    Sampling sampling = {(uint64_t)number, model->is_seeded ? 8 : 2, .top_p = 1, .repetition_penalty = 1,
                          .top_logprobs = 2};
     if (number % 3 == 1)
         sampling.temperature = 0;

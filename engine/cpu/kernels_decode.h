@@ -1,0 +1,108 @@
+// Turns stored weights into vectors, a part of kernels_body.h. It gives exactly the values of quant_decode().
+#pragma once
+
+enum { SPAN = 256, SPAN_GROUPS = SPAN / QUANT_GROUP };
+typedef uint8_t Bytes __attribute__((vector_size(LANES == 4 ? 16 : 32)));
+typedef uint8_t Sixteen __attribute__((vector_size(16)));
+typedef uint16_t Shorts __attribute__((vector_size(LANES * 2)));
+typedef uint32_t Naturals __attribute__((vector_size(LANES * 4)));
+
+// SPAN weights of a type of under 8 bits, with a byte for each code.
+typedef struct {
+    _Alignas(64) int8_t codes[SPAN];
+    float scales[16], offsets[16];
+} Span;
+
+INLINE Bytes load_bytes(const uint8_t *bytes) {
+    Bytes vector;
+    memcpy(&vector, bytes, sizeof vector);
+    return vector;
+}
+
+INLINE void store_bytes(int8_t *codes, Bytes vector) {
+    memcpy(codes, &vector, sizeof vector);
+}
+
+INLINE void scale_codes(const void *codes, int count, Vector factor, float *out) {
+    for (int i = 0; i < count; i += LANES)
+        store(out + i, load_codes((const int8_t *)codes + i) * factor);
+}
+
+INLINE void unpack_k(const uint8_t *block, bool five_bits, Span *span) {
+    uint32_t packed[3];
+    memcpy(packed, block + 4, sizeof packed);
+    uint64_t small[3] = {0}; // the scales, the minima, and room for the widest load
+    UNROLLED (i, 2)
+        small[i] = (packed[i] & 0x3f3f3f3f) |
+                   (uint64_t)((packed[2] >> 4 * i & 0x0f0f0f0f) | (packed[i] >> 2 & 0x30303030)) << 32;
+    scale_codes(&small[0], SPAN_GROUPS, splat_half(block), span->scales);
+    scale_codes(&small[1], SPAN_GROUPS, -splat_half(block + 2), span->offsets);
+    for (size_t at = 0; at < QUANT_GROUP; at += sizeof(Bytes)) {
+        Bytes fifth = load_bytes(block + 16 + at);
+        UNROLLED (j, SPAN_GROUPS) {
+            Bytes codes = load_bytes(block + (five_bits ? 48 : 16) + j / 2 * 32 + at) >> (j % 2 * 4) & 15;
+            if (five_bits)
+                codes |= (j < 4 ? fifth << (4 - j) % 8 : fifth >> (j - 4) % 8) & 16;
+            store_bytes(span->codes + j * QUANT_GROUP + at, codes);
+        }
+    }
+}
+
+INLINE void unpack_q6_k(const uint8_t *block, Span *span) {
+    scale_codes(block + 192, 16, splat_half(block + 208), span->scales);
+    for (size_t at = 0; at < QUANT_GROUP; at += sizeof(Bytes))
+        UNROLLED (j, SPAN_GROUPS) {
+            Bytes low = load_bytes(block + j / 4 * 64 + j % 2 * 32 + at) >> (j % 4 / 2 * 4) & 15;
+            Bytes high = load_bytes(block + 128 + j / 4 * 32 + at);
+            high = (j % 4 == 3 ? high >> 2 : high << (4 - j % 4 * 2) % 8) & 48;
+            store_bytes(span->codes + j * QUANT_GROUP + at, (low | high) - 32);
+        }
+}
+
+INLINE void unpack_mxfp4(const uint8_t *blocks, Span *span) {
+    static const int8_t values[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+    UNROLLED (j, SPAN_GROUPS) {
+        const uint8_t *block = blocks + quant_bytes(TYPE_MXFP4, j * QUANT_GROUP);
+        Sixteen nibbles;
+        memcpy(&nibbles, block + 1, sizeof nibbles);
+        Sixteen low = nibbles & 15, high = nibbles >> 4;
+        look_up(values, &low, span->codes + j * QUANT_GROUP);
+        look_up(values, &high, span->codes + j * QUANT_GROUP + 16);
+        span->scales[j] = quant_mxfp4_scale(block[0]);
+    }
+}
+
+INLINE void unpack_span(TensorType type, const uint8_t *stored, Span *span) {
+    if (type == TYPE_Q4_K || type == TYPE_Q5_K)
+        unpack_k(stored, type == TYPE_Q5_K, span);
+    else if (type == TYPE_Q6_K)
+        unpack_q6_k(stored, span);
+    else if (type == TYPE_MXFP4)
+        unpack_mxfp4(stored, span);
+}
+
+// One group of the span at `stored`, which unpack_span() has been given.
+INLINE void decode_group(TensorType type, const uint8_t *stored, const Span *span, size_t group,
+                         Vector out[GROUP_VECTORS]) {
+    const uint8_t *block = stored + quant_bytes(type, group * QUANT_GROUP);
+    UNROLLED (v, GROUP_VECTORS) {
+        size_t at = group * QUANT_GROUP + v * LANES;
+        if (type == TYPE_F32) {
+            out[v] = load(block + v * sizeof(Vector));
+        } else if (type == TYPE_F16) {
+            out[v] = load_halves(block + v * sizeof(Shorts));
+        } else if (type == TYPE_BF16) {
+            Shorts upper;
+            memcpy(&upper, block + v * sizeof upper, sizeof upper);
+            out[v] = (Vector)(__builtin_convertvector(upper, Naturals) << 16);
+        } else if (type == TYPE_Q8_0) {
+            out[v] = load_codes(block + 2 + v * LANES) * splat_half(block);
+        } else if (type == TYPE_Q4_K || type == TYPE_Q5_K) {
+            out[v] =
+                multiply_add(load_codes(span->codes + at), splat(span->scales[group]), splat(span->offsets[group]));
+        } else {
+            out[v] = load_codes(span->codes + at) *
+                     splat(span->scales[type == TYPE_Q6_K ? 2 * group + v * LANES / 16 : group]);
+        }
+    }
+}

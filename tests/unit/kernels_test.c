@@ -1,0 +1,214 @@
+// Every set of CPU kernels that this machine can run, against plain loops in double.
+#include "common/memory.h"
+#include "engine/cpu/kernels.h"
+#include "engine/model/seeded.h"
+#include "tests/unit/check.h"
+
+#include <stdio.h>
+
+static const TensorType types[] = {TYPE_F32,   TYPE_F16,  TYPE_BF16, TYPE_Q8_0,
+                                   TYPE_MXFP4, TYPE_Q4_K, TYPE_Q5_K, TYPE_Q6_K};
+static float scratch[SCRATCH_FLOATS];
+
+static void for_each_set(void (*check)(const Kernels *kernels)) {
+    for (const Kernels *const *set = cpu_kernel_sets; *set; set++)
+        if ((*set)->is_supported())
+            check(*set);
+}
+
+TEST(the_fastest_set_is_tested) {
+    if (!cpu_kernel_sets[0]->is_supported())
+        check_skip("this processor lacks the widest vectors, so only the narrower kernels are tested");
+    CHECK(*cpu_kernel_sets[0]->name);
+}
+
+static float *normals(size_t count, uint64_t seed, float deviation) {
+    float *values = memory_alloc(count, sizeof *values);
+    for (size_t i = 0; i < count; i++)
+        values[i] = seeded_normal(seed, i) * deviation;
+    return values;
+}
+
+// Blocks of wholly random bytes, but for those that decode to something huge.
+static uint8_t *random_weights(TensorType type, size_t count, float *decoded) {
+    size_t step = quant_block(type).weights > QUANT_GROUP ? 256 : QUANT_GROUP;
+    uint8_t *bytes = memory_alloc(1, quant_bytes(type, count));
+    uint64_t seed = type;
+    for (size_t at = 0; at < count;) {
+        for (size_t i = quant_bytes(type, at); i < quant_bytes(type, at + step); i++)
+            bytes[i] = (uint8_t)check_random(&seed);
+        for (size_t i = at; quant_is_float(type) && i < at + step; i++)
+            seeded_block(type, 1, 1, i, bytes + quant_bytes(type, i));
+        bool is_tame = true;
+        for (size_t i = at; i < at + step; i++) {
+            if (i % QUANT_GROUP == 0)
+                quant_decode(type, bytes, i / QUANT_GROUP, decoded + i);
+            is_tame &= fabsf(decoded[i]) < 100;
+        }
+        at += is_tame ? step : 0;
+    }
+    return bytes;
+}
+
+static void check_products(const Kernels *kernels, TensorType type) {
+    enum { ROWS = 7, COLUMNS = 1280, TOKENS = 11 };
+    float *decoded = memory_alloc((size_t)ROWS * COLUMNS, sizeof(float)), *in = normals((size_t)TOKENS * COLUMNS, 2, 1);
+    uint8_t *weights = random_weights(type, (size_t)ROWS * COLUMNS, decoded);
+    float together[TOKENS][ROWS], alone[ROWS];
+    kernels->multiply(&(Product){type, weights, ROWS, COLUMNS, TOKENS, in, together[0], COLUMNS, ROWS}, scratch);
+    for (int token = 0; token < TOKENS; token++) {
+        kernels->multiply(&(Product){type, weights, ROWS, COLUMNS, 1, in + token * COLUMNS, alone}, scratch);
+        for (int row = 0; row < ROWS; row++) {
+            double sum = 0, size = 0;
+            for (int i = 0; i < COLUMNS; i++) {
+                sum += (double)decoded[row * COLUMNS + i] * in[token * COLUMNS + i];
+                size += fabsf(decoded[row * COLUMNS + i]);
+            }
+            CHECK_NEAR(alone[row], sum, size * 2e-7);
+            CHECK(alone[row] == together[token][row]);
+        }
+    }
+    for (int column = 0; column < COLUMNS; column++) {
+        memset(in, 0, COLUMNS * sizeof(float));
+        in[column] = 1;
+        kernels->multiply(&(Product){type, weights, 1, COLUMNS, 1, in, alone}, scratch);
+        CHECK(alone[0] == decoded[column]);
+    }
+    free(decoded);
+    free(in);
+    free(weights);
+}
+
+static void check_all_products(const Kernels *kernels) {
+    for (size_t i = 0; i < COUNT_OF(types); i++)
+        check_products(kernels, types[i]);
+}
+
+TEST(products_are_exact_in_the_weights_and_the_same_in_a_batch) {
+    for_each_set(check_all_products);
+}
+
+static void check_gates(const Kernels *kernels) {
+    enum { COUNT = 2048 };
+    float gate[COUNT], ones[COUNT], sigmoids[COUNT], silus[COUNT];
+    for (int i = 0; i < COUNT; i++) {
+        gate[i] = i == 0 ? NAN : i == 1 ? -1e30f : i == 2 ? 1e30f : (float)(i - 1024) / 10.1f;
+        ones[i] = 1;
+    }
+    kernels->sigmoid_gate(gate, ones, sigmoids, COUNT);
+    kernels->silu_gate(gate, ones, silus, COUNT);
+    CHECK(isnan(sigmoids[0]) && isnan(silus[0]));
+    for (int i = 1; i < COUNT; i++) {
+        double wanted = 1 / (1 + exp(-(double)gate[i])), tolerance = wanted * 4e-7 + 1e-37;
+        CHECK_NEAR(sigmoids[i], wanted, tolerance);
+        CHECK_NEAR(silus[i], wanted * gate[i], tolerance * fabsf(gate[i]));
+    }
+    CHECK_NEAR(kernels->sum_of_squares(ones, COUNT), COUNT, 0);
+}
+
+TEST(gates_are_accurate_over_the_whole_range) {
+    for_each_set(check_gates);
+}
+
+static void check_delta(const Kernels *kernels) {
+    enum { SIZE = GDN_HEAD_SIZE };
+    float *state = normals((size_t)SIZE * SIZE, 1, 1), *before = normals((size_t)SIZE * SIZE, 1, 1);
+    float *q = normals((size_t)4 * SIZE, 2, 0.1f), *k = q + SIZE, *v = k + SIZE, out[SIZE];
+    kernels->delta(state, q, k, v, 0.75f, 0.5f, out);
+    for (int column = 0; column < SIZE; column++) {
+        double change = v[column], result = 0;
+        for (int i = 0; i < SIZE; i++)
+            change -= 0.75 * before[i * SIZE + column] * k[i];
+        for (int i = 0; i < SIZE; i++) {
+            double cell = 0.75 * before[i * SIZE + column] + k[i] * 0.5 * change;
+            CHECK_NEAR(state[i * SIZE + column], cell, 2e-6);
+            result += cell * q[i];
+        }
+        CHECK_NEAR(out[column], result, 4e-6);
+    }
+    kernels->convolve(before, (const float *[]){q, k, v, v + SIZE}, out);
+    for (int i = 0; i < SIZE; i++) {
+        double sum = 0;
+        for (int tap = 0; tap < CONV_WIDTH; tap++)
+            sum += before[i * CONV_WIDTH + tap] * q[tap * SIZE + i];
+        CHECK_NEAR(out[i], sum / (1 + exp(-sum)), 1e-6);
+    }
+    free(state);
+    free(before);
+    free(q);
+}
+
+TEST(the_delta_rule_and_its_convolution_follow_their_definitions) {
+    for_each_set(check_delta);
+}
+
+static double stored_value(KvType type, const uint8_t *row, size_t i) {
+    return type == KV_F16 ? half_at(row + 2 * i)
+                          : (int8_t)row[i] * (double)half_at(row + HEAD_SIZE + i / QUANT_GROUP * 2);
+}
+
+static void check_attention_as(const Kernels *kernels, KvType type) {
+    enum { POSITIONS = 2 * KV_TILE + 5, HEADS = 11 };
+    size_t row_bytes = kv_row_bytes(type), stride = 2 * row_bytes, codes = type == KV_Q8 ? HEAD_SIZE : 0;
+    uint8_t *kv = memory_alloc(POSITIONS, stride);
+    for (size_t at = 0; at < POSITIONS * stride; at += 2)
+        half_store(kv + at, seeded_normal(3, at) * (codes && at % row_bytes >= codes ? 0.01f : 1));
+    float *queries = normals((size_t)HEADS * HEAD_SIZE, 4, 0.2f);
+    Attention heads[HEADS];
+    for (int i = 0; i < HEADS; i++)
+        heads[i] = (Attention){.largest = -INFINITY, .length = POSITIONS - 3 * i};
+    for (int at = 0; at < POSITIONS; at += KV_TILE) {
+        KvTile tile = {type,
+                       kv + at * stride,
+                       kv + at * stride + row_bytes,
+                       stride,
+                       at,
+                       POSITIONS - at < KV_TILE ? POSITIONS - at : KV_TILE};
+        kernels->attend(&tile, queries, heads, HEADS, scratch);
+    }
+    for (int head = 0; head < HEADS; head++) {
+        double sum[HEAD_SIZE] = {0}, total = 0;
+        for (const uint8_t *row = kv; row < kv + heads[head].length * stride; row += stride) {
+            double score = 0;
+            for (size_t i = 0; i < HEAD_SIZE; i++)
+                score += stored_value(type, row, i) * queries[(size_t)head * HEAD_SIZE + i];
+            total += exp(score);
+            for (size_t i = 0; i < HEAD_SIZE; i++)
+                sum[i] += exp(score) * stored_value(type, row + row_bytes, i);
+        }
+        for (int i = 0; i < HEAD_SIZE; i++)
+            CHECK_NEAR(heads[head].sum[i] / heads[head].total, sum[i] / total, 1e-5);
+    }
+    free(kv);
+    free(queries);
+}
+
+static void check_attention(const Kernels *kernels) {
+    check_attention_as(kernels, KV_F16);
+    check_attention_as(kernels, KV_Q8);
+}
+
+TEST(attention_is_a_causal_softmax_over_the_kv_as_stored) {
+    for_each_set(check_attention);
+}
+
+TEST(halves_round_to_the_nearest_even_and_saturate) {
+    uint8_t stored[2];
+    for (unsigned bits = 0; bits < 0x7bff; bits++) {
+        float low = half_at((uint8_t[]){bits & 255, bits >> 8}),
+              high = half_at((uint8_t[]){(bits + 1) & 255, (bits + 1) >> 8});
+        float middle = (low + high) / 2;
+        const float cases[][2] = {{low, low},
+                                  {nextafterf(middle, 0), low},
+                                  {middle, bits % 2 ? high : low},
+                                  {nextafterf(middle, INFINITY), high}};
+        for (size_t i = 0; i < COUNT_OF(cases); i++) {
+            half_store(stored, -cases[i][0]);
+            CHECK(half_at(stored) == -cases[i][1]);
+        }
+    }
+    half_store(stored, INFINITY);
+    CHECK(half_at(stored) == 65504);
+    half_store(stored, NAN);
+    CHECK(isnan(half_at(stored)));
+}

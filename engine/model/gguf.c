@@ -5,13 +5,14 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { MAX_KEYS = 1 << 12, MAX_TENSORS = 1 << 14, DEFAULT_ALIGNMENT = 32 };
+enum { MAX_KEYS = 1 << 12, MAX_TENSORS = 1 << 14, DEFAULT_ALIGNMENT = 32, MAX_PARTS = 4096, PART_DIGITS = 5 };
 
 struct Gguf {
     uint8_t *bytes;
@@ -19,6 +20,7 @@ struct Gguf {
     GgufValue *values;
     GgufTensor *tensors;
     size_t value_count, tensor_count;
+    Gguf *next; // of a split model
 };
 
 // Past the end it gives zeros and sets `overrun`, so that callers check once.
@@ -84,6 +86,11 @@ static bool read_tensor(Reader *reader, GgufTensor *tensor, Error *error) {
     return true;
 }
 
+static double number_or(const Gguf *gguf, const char *key, double absent) {
+    const GgufValue *value = gguf_value(gguf, key);
+    return value ? gguf_number(value, 0) : absent;
+}
+
 static bool has_at(const Gguf *gguf, size_t offset, const char *start) {
     return gguf->size >= offset + strlen(start) && memcmp(gguf->bytes + offset, start, strlen(start)) == 0;
 }
@@ -114,15 +121,16 @@ static bool read_header(Gguf *gguf, Error *error) {
     for (size_t i = 0; i < gguf->value_count; i++)
         if (!read_value(&reader, &gguf->values[i], error))
             return false;
-    for (size_t i = 0; i < gguf->tensor_count; i++)
+    for (size_t i = 0; i < gguf->tensor_count; i++) {
+        gguf->tensors[i].part = gguf;
         if (!read_tensor(&reader, &gguf->tensors[i], error))
             return false;
+    }
     if (reader.overrun)
         return error_set(error, ERROR_CORRUPT,
                          "the file is cut short: it ends inside its header, after %zu bytes; download it again",
                          gguf->size);
-    const GgufValue *stated = gguf_value(gguf, "general.alignment");
-    double alignment = stated ? gguf_number(stated, 0) : DEFAULT_ALIGNMENT;
+    double alignment = number_or(gguf, "general.alignment", DEFAULT_ALIGNMENT);
     if (!(alignment >= 8 && alignment <= 1 << 30 && fmod(alignment, 8) == 0))
         return error_set(error, ERROR_CORRUPT, "general.alignment is %g, not a multiple of 8", alignment);
     gguf->alignment = (size_t)alignment;
@@ -144,7 +152,7 @@ static bool map_descriptor(Gguf *gguf, int descriptor, Error *error) {
     return true;
 }
 
-Gguf *gguf_open(const char *path, Error *error) {
+static Gguf *open_part(const char *path, Error *error) {
     // Without O_NONBLOCK a named pipe would hang here.
     int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     if (descriptor < 0) {
@@ -159,14 +167,51 @@ Gguf *gguf_open(const char *path, Error *error) {
     return opened ? gguf : NULL;
 }
 
+static Gguf *open_parts(const char *path, int count, Error *error) {
+    char ending[32];
+    int ending_length = snprintf(ending, sizeof ending, "-of-%05d.gguf", count);
+    int stem_length = (int)strlen(path) - ending_length - PART_DIGITS;
+    if (stem_length < 0 || strcmp(path + stem_length + PART_DIGITS, ending) != 0) {
+        error_set(error, ERROR_INVALID, "it is one of %d parts, which must be named NAME-00001%s and so on", count,
+                  ending);
+        return NULL;
+    }
+    Gguf *first = NULL, **link = &first;
+    for (int part = 0; part < count; part++, link = &(*link)->next) {
+        char *part_path = string_format("%.*s%05d%s", stem_length, path, part + 1, ending);
+        *link = open_part(part_path, error);
+        bool belongs =
+            *link && ((number_or(*link, "split.no", -1) == part && number_or(*link, "split.count", 1) == count) ||
+                      error_set(error, ERROR_INVALID, "its header says that it is another part"));
+        if (!belongs)
+            error_wrap(error, "part %s", part_path);
+        free(part_path);
+        if (!belongs) {
+            gguf_close(first);
+            return NULL;
+        }
+    }
+    return first;
+}
+
+Gguf *gguf_open(const char *path, Error *error) {
+    Gguf *gguf = open_part(path, error);
+    double count = gguf ? number_or(gguf, "split.count", 1) : 1;
+    if (!(count > 1 && count <= MAX_PARTS))
+        return gguf;
+    gguf_close(gguf);
+    return open_parts(path, (int)count, error);
+}
+
 void gguf_close(Gguf *gguf) {
-    if (!gguf)
-        return;
-    if (gguf->bytes)
-        munmap(gguf->bytes, gguf->size);
-    free(gguf->values);
-    free(gguf->tensors);
-    free(gguf);
+    for (Gguf *next; gguf; gguf = next) {
+        next = gguf->next;
+        if (gguf->bytes)
+            munmap(gguf->bytes, gguf->size);
+        free(gguf->values);
+        free(gguf->tensors);
+        free(gguf);
+    }
 }
 
 bool text_is(Text text, const char *string) {
@@ -181,13 +226,15 @@ const GgufValue *gguf_value(const Gguf *gguf, const char *key) {
 }
 
 const GgufTensor *gguf_tensor(const Gguf *gguf, const char *name) {
-    for (size_t i = 0; i < gguf->tensor_count; i++)
-        if (text_is(gguf->tensors[i].name, name))
-            return &gguf->tensors[i];
+    for (; gguf; gguf = gguf->next)
+        for (size_t i = 0; i < gguf->tensor_count; i++)
+            if (text_is(gguf->tensors[i].name, name))
+                return &gguf->tensors[i];
     return NULL;
 }
 
-const uint8_t *gguf_tensor_data(const Gguf *gguf, const GgufTensor *tensor, size_t size, Error *error) {
+const uint8_t *gguf_tensor_data(const GgufTensor *tensor, size_t size, Error *error) {
+    const Gguf *gguf = tensor->part;
     size_t room = gguf->size > gguf->data_offset ? gguf->size - gguf->data_offset : 0;
     int name_length = (int)tensor->name.length;
     if (tensor->offset % gguf->alignment != 0)

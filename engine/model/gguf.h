@@ -40,8 +40,10 @@ typedef struct {
     uint32_t type;
     uint64_t sizes[GGUF_MAX_RANK]; // the first varies fastest; 1 past the rank
     uint64_t offset;
+    const Gguf *part;
 } GgufTensor;
 
+// Any part of a split model opens them all; the keys are then those of the first.
 Gguf *gguf_open(const char *path, Error *error);
 void gguf_close(Gguf *gguf);
 
@@ -50,7 +52,7 @@ const GgufValue *gguf_value(const Gguf *gguf, const char *key);
 const GgufTensor *gguf_tensor(const Gguf *gguf, const char *name);
 
 // The tensor's `size` bytes, aligned to at least 8. Fails when the file ends before they do.
-const uint8_t *gguf_tensor_data(const Gguf *gguf, const GgufTensor *tensor, size_t size, Error *error);
+const uint8_t *gguf_tensor_data(const GgufTensor *tensor, size_t size, Error *error);
 
 // Element `index` of a value; NaN if it is not a number.
 double gguf_number(const GgufValue *value, size_t index);

@@ -189,8 +189,7 @@ static void read_description(Keys *keys, Model *model) {
 
 // Finds the bytes of a tensor whose name and sizes are set.
 static bool bind(const Model *model, Tensor *tensor, bool is_matrix, Error *error) {
-    const Gguf *gguf = model->storage->gguf;
-    const GgufTensor *stored = gguf_tensor(gguf, tensor->name);
+    const GgufTensor *stored = gguf_tensor(model->storage->gguf, tensor->name);
     if (!stored)
         return error_set(error, ERROR_INVALID, "tensor %s is missing", tensor->name);
     const uint64_t sizes[GGUF_MAX_RANK] = {(uint64_t)tensor->columns, (uint64_t)tensor->rows, (uint64_t)tensor->experts,
@@ -208,7 +207,7 @@ static bool bind(const Model *model, Tensor *tensor, bool is_matrix, Error *erro
     if (!is_matrix && stored->type != TYPE_F32)
         return error_set(error, ERROR_INVALID, "tensor %s has type %s, and must be F32", tensor->name, type_name);
     tensor->type = (TensorType)stored->type;
-    tensor->data = gguf_tensor_data(gguf, stored, tensor_bytes(tensor), error);
+    tensor->data = gguf_tensor_data(stored, tensor_bytes(tensor), error);
     return tensor->data != NULL;
 }
 

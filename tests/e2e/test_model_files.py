@@ -1,0 +1,131 @@
+"""Files written by gguf-py, the format's own library, and baton ppl, which shows whether two of them are one model."""
+
+import json
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import pytest
+from cluster import TINY_MODEL, Cluster
+
+gguf = pytest.importorskip("gguf")
+np = pytest.importorskip("numpy")
+Type = gguf.GGMLQuantizationType
+Tensors = dict[str, tuple[Any, Any]]  # the stored array and its type
+
+
+@pytest.fixture(scope="module")
+def tiny() -> Any:
+    return gguf.GGUFReader(TINY_MODEL)
+
+
+@pytest.fixture
+def tensors(tiny: Any) -> Tensors:
+    return {tensor.name: (tensor.data, tensor.tensor_type) for tensor in tiny.tensors}
+
+
+@pytest.fixture
+def text(tmp_path: Path, expected: Any) -> Path:
+    path = tmp_path / "text.txt"
+    path.write_text(next(case["text"] for case in expected["cases"] if case["name"] == "story-300"))
+    return path
+
+
+def write(path: Path, tiny: Any, tensors: Tensors, keys: dict[str, Any] | None = None, **options: int) -> Path:
+    keys = {"general.architecture": "qwen35moe", **(keys or {})}
+    writer = gguf.GGUFWriter(path, keys["general.architecture"], **options)
+    for name, field in tiny.fields.items():
+        if not name.startswith("GGUF.") and name != "general.architecture":
+            writer.add_key_value(name, keys.get(name, field.contents()), *field.types)
+    for name, (data, kind) in tensors.items():
+        writer.add_tensor(name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def ppl(cluster: Cluster, model: Path, *options: object) -> Any:
+    return json.loads(cluster.run("ppl", "-m", model, "--device", "cpu", "--json", *options).stdout)
+
+
+def assert_one_model(cluster: Cluster, text: Path, models: Iterable[Path]) -> None:
+    first, *others = [ppl(cluster, model, "-f", text, "--ctx", 32, "--chunks", 2) for model in models]
+    assert first["perplexity"] > 1 and others and all(other == first for other in others)
+
+
+def encode(values: Any, kind: Any) -> Any:
+    """gguf-py cannot quantise to the K types, so those get random codes and sub-scales under small scales."""
+    halves = {Type.Q4_K: slice(0, 4), Type.Q5_K: slice(0, 4), Type.Q6_K: slice(208, 210)}.get(kind)
+    if not halves:
+        return gguf.quantize(values, kind)
+    random = np.random.default_rng(values.size)
+    blocks = random.integers(0, 256, (values.size // 256, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
+    blocks[:, halves] = random.uniform(0, 1e-4, blocks[:, halves][:, ::2].shape).astype("<f2").view(np.uint8)
+    return blocks.reshape(*values.shape[:-1], -1)
+
+
+@pytest.mark.parametrize("name", ["F16", "BF16", "Q8_0", "MXFP4", "Q4_K", "Q5_K", "Q6_K"])
+def test_each_type_decodes_as_in_gguf_py(cluster: Cluster, tiny: Any, tensors: Tensors, text: Path, name: str) -> None:
+    kind, twin = Type[name], dict(tensors)
+    for tensor in ("token_embd", "blk.0.ssm_out", "blk.1.ssm_alpha", "blk.2.ffn_gate_inp", "blk.3.ffn_down_exps"):
+        stored = encode(gguf.dequantize(*tensors[f"{tensor}.weight"]), kind)
+        tensors[f"{tensor}.weight"] = stored, kind
+        twin[f"{tensor}.weight"] = gguf.dequantize(stored, kind), Type.F32
+    files = [write(cluster.directory / "typed.gguf", tiny, tensors), write(cluster.directory / "f32.gguf", tiny, twin)]
+    assert_one_model(cluster, text, files)
+
+
+def test_fused_experts_and_a_file_without_mtp(cluster: Cluster, tiny: Any, tensors: Tensors, text: Path) -> None:
+    tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("blk.4.")}
+    for block in range(4):
+        (gate, kind), (up, _) = (tensors.pop(f"blk.{block}.ffn_{part}_exps.weight") for part in ("gate", "up"))
+        tensors[f"blk.{block}.ffn_gate_up_exps.weight"] = np.concatenate([gate, up], 1), kind
+    keys = {"qwen35moe.block_count": 4, "qwen35moe.nextn_predict_layers": 0}
+    assert_one_model(cluster, text, [TINY_MODEL, write(cluster.directory / "fused.gguf", tiny, tensors, keys)])
+
+
+def test_a_split_model_opens_by_any_part(cluster: Cluster, tiny: Any, tensors: Tensors, text: Path) -> None:
+    write(cluster.directory / "m.gguf", tiny, tensors, split_max_tensors=40, small_first_shard=True)
+    parts = sorted(cluster.directory.glob("m-*.gguf"))
+    assert len(parts) == 4
+    assert_one_model(cluster, text, [TINY_MODEL, parts[0], parts[2]])
+    parts[2].rename(renamed := cluster.directory / "renamed.gguf")
+    assert "NAME-00001-of-00004.gguf" in cluster.run("info", renamed, status=1).stderr
+    assert f"{parts[2].name}: cannot open it" in cluster.run("info", parts[0], status=1).stderr
+    parts[2].symlink_to(parts[1])
+    assert "another part" in cluster.run("info", parts[0], status=1).stderr
+
+
+def test_a_vision_projector_is_named(cluster: Cluster, tiny: Any) -> None:
+    path = write(cluster.directory / "mmproj.gguf", tiny, {}, {"general.architecture": "clip"})
+    assert "vision projector" in cluster.run("info", path, status=1).stderr
+
+
+def test_perplexity_is_that_of_transformers(cluster: Cluster, expected: Any) -> None:
+    """A chunk whose scored half is a greedy continuation, so that its log-probabilities are known."""
+    case = next(case for case in expected["cases"] if case["name"] == "two-tokens")
+    tokens = case["ids"] + case["greedy_ids"][:10]
+    record = np.zeros(4 + 1024, "<u2").tobytes()
+    path = cluster.directory / "base.bin"
+    path.write_bytes(b"_logits_" + np.array([12, 1024, 1, *tokens], "<i4").tobytes() + record * 5)
+    result = ppl(cluster, TINY_MODEL, "--base-logits", path, "--kv", "f16")
+    assert result["tokens"] == 5
+    loss = -sum(step[0] for step in case["top_logprobs"][5:10]) / 5
+    assert math.log(result["perplexity"]) == pytest.approx(loss, abs=1e-3)
+    path.write_bytes(path.read_bytes()[:-1])
+    assert "cut short" in cluster.run("ppl", "-m", TINY_MODEL, "--base-logits", path, status=1).stderr
+
+
+def test_kl_tells_equal_from_close_from_wrong(cluster: Cluster, tiny: Any, tensors: Tensors, text: Path) -> None:
+    base = cluster.directory / "base.bin"
+    saved = ppl(cluster, TINY_MODEL, "-f", text, "--ctx", 48, "--kv", "f16", "--save-logits", base)
+    same = ppl(cluster, TINY_MODEL, "--base-logits", base, "--kv", "f16", "--slots", 4, "--step-tokens", 7)
+    assert same["perplexity"] == pytest.approx(saved["perplexity"]) and same["same_top_percent"] == 100
+    tensors["blk.0.ssm_a"] = tensors["blk.0.ssm_a"][0] * 100, Type.F32
+    wrong = ppl(cluster, write(cluster.directory / "wrong.gguf", tiny, tensors), "--base-logits", base)
+    close = ppl(cluster, TINY_MODEL, "--base-logits", base, "--kv", "q8")
+    assert same["kl"] < 1e-7 < close["kl"] < 1e-3 < wrong["kl"]
+    assert "--ctx 4096" in cluster.run("ppl", "-m", TINY_MODEL, "-f", text, "--ctx", 4096, status=1).stderr

@@ -233,6 +233,12 @@ const GgufTensor *gguf_tensor(const Gguf *gguf, const char *name) {
     return NULL;
 }
 
+const GgufTensor *gguf_tensor_at(const Gguf *gguf, size_t index) {
+    for (; gguf && index >= gguf->tensor_count; gguf = gguf->next)
+        index -= gguf->tensor_count;
+    return gguf ? &gguf->tensors[index] : NULL;
+}
+
 const uint8_t *gguf_tensor_data(const GgufTensor *tensor, size_t size, Error *error) {
     const Gguf *gguf = tensor->part;
     size_t room = gguf->size > gguf->data_offset ? gguf->size - gguf->data_offset : 0;

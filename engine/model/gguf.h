@@ -50,6 +50,7 @@ void gguf_close(Gguf *gguf);
 // NULL when absent.
 const GgufValue *gguf_value(const Gguf *gguf, const char *key);
 const GgufTensor *gguf_tensor(const Gguf *gguf, const char *name);
+const GgufTensor *gguf_tensor_at(const Gguf *gguf, size_t index);
 
 // The tensor's `size` bytes, aligned to at least 8. Fails when the file ends before they do.
 const uint8_t *gguf_tensor_data(const GgufTensor *tensor, size_t size, Error *error);

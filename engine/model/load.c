@@ -1,4 +1,4 @@
-// Makes a Model of a GGUF file's keys and tensors, and refuses by name whatever does not fit.
+// Reads a Model's shape and vocabulary from a GGUF file's keys, and refuses by name whatever does not fit.
 #include "engine/model/storage.h"
 
 #include <limits.h>
@@ -114,6 +114,8 @@ static void read_shape(Keys *keys, Model *model) {
     expect(keys, ".rope.dimension_count", ROTARY_SIZE);
     expect(keys, ".ssm.conv_kernel", CONV_WIDTH);
     expect(keys, ".ssm.state_size", GDN_HEAD_SIZE);
+    if (find(keys, "prism.hadamard.version"))
+        refuse(keys, "prism.hadamard.version", "says that the weights are rotated, which Baton does not undo");
     Text scaling = text(keys, ".rope.scaling.type");
     if (scaling.length > 0 && !text_is(scaling, "none"))
         refuse(keys, ".rope.scaling.type", "asks for RoPE scaling, which Baton does not do");
@@ -187,59 +189,6 @@ static void read_description(Keys *keys, Model *model) {
     model->name = copy && name.length > 0 ? printable(name, copy, NAME_BYTES) : keys->architecture;
 }
 
-// Finds the bytes of a tensor whose name and sizes are set.
-static bool bind(const Model *model, Tensor *tensor, bool is_matrix, Error *error) {
-    const GgufTensor *stored = gguf_tensor(model->storage->gguf, tensor->name);
-    if (!stored)
-        return error_set(error, ERROR_INVALID, "tensor %s is missing", tensor->name);
-    const uint64_t sizes[GGUF_MAX_RANK] = {(uint64_t)tensor->columns, (uint64_t)tensor->rows, (uint64_t)tensor->experts,
-                                           1};
-    if (memcmp(stored->sizes, sizes, sizeof sizes) != 0)
-        return error_set(error, ERROR_INVALID, "tensor %s is %zu x %zu x %zu, but the model's shape needs %d x %d x %d",
-                         tensor->name, (size_t)stored->sizes[0], (size_t)stored->sizes[1], (size_t)stored->sizes[2],
-                         tensor->columns, tensor->rows, tensor->experts);
-    const char *type_name = tensor_type_name(stored->type);
-    if (quant_block((TensorType)stored->type).weights == 0)
-        return error_set(error, ERROR_INVALID,
-                         "tensor %s has type %s (id %u), and Baton reads F32, F16, BF16, Q8_0, MXFP4, Q4_K, Q5_K and "
-                         "Q6_K; choose a file such as Q4_K_M, Q8_0 or MXFP4_MOE",
-                         tensor->name, type_name ? type_name : "unknown", stored->type);
-    if (!is_matrix && stored->type != TYPE_F32)
-        return error_set(error, ERROR_INVALID, "tensor %s has type %s, and must be F32", tensor->name, type_name);
-    tensor->type = (TensorType)stored->type;
-    tensor->data = gguf_tensor_data(stored, tensor_bytes(tensor), error);
-    return tensor->data != NULL;
-}
-
-// Some files keep each expert's gate and up rows together. Back ends want them apart, which costs a copy.
-static bool bind_fused(Model *model, const TensorEntry *entry, const char *fused_name, Error *error) {
-    Tensor *tensor = entry->tensor, fused = *tensor;
-    fused.name = fused_name;
-    fused.rows *= 2;
-    if (!bind(model, &fused, true, error))
-        return false;
-    tensor->type = fused.type;
-    size_t slab = tensor_row_bytes(tensor) * (size_t)tensor->rows, start = strstr(entry->name, "ffn_up") ? slab : 0;
-    uint8_t *bytes = model_allocate(model, tensor_bytes(tensor), error);
-    for (size_t expert = 0; bytes && expert < (size_t)tensor->experts; expert++)
-        memcpy(bytes + expert * slab, fused.data + 2 * expert * slab + start, slab);
-    tensor->data = bytes;
-    return bytes != NULL;
-}
-
-static bool bind_all(Model *model, Error *error) {
-    for (int i = 0; i < model->storage->entry_count; i++) {
-        const TensorEntry *entry = &model->storage->entries[i];
-        char fused_name[sizeof entry->name];
-        snprintf(fused_name, sizeof fused_name, "blk.%d.ffn_gate_up_exps.weight", entry->layer);
-        bool is_fused = entry->role == ROLE_EXPERT_IN && gguf_tensor(model->storage->gguf, fused_name);
-        if (!(is_fused ? bind_fused(model, entry, fused_name, error)
-                       : bind(model, entry->tensor, role_is_matrix(entry->role), error)))
-            return false;
-    }
-    return true;
-}
-
 bool model_load(Model *model, const char *path, Error *error) {
     struct ModelStorage *storage = model->storage;
     storage->gguf = gguf_open(path, error);
@@ -252,5 +201,5 @@ bool model_load(Model *model, const char *path, Error *error) {
     read_vocabulary(&keys, model);
     read_description(&keys, model);
     storage->is_tied = !gguf_tensor(storage->gguf, "output.weight");
-    return !keys.failed && model_lay_out(model, is_attention, error) && bind_all(model, error);
+    return !keys.failed && model_lay_out(model, is_attention, error) && model_bind(model, error);
 }

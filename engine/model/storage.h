@@ -23,6 +23,7 @@ void *model_allocate(Model *model, size_t size, Error *error);
 bool model_lay_out(Model *model, const bool *is_attention, Error *error);
 
 bool model_load(Model *model, const char *path, Error *error);
+bool model_bind(Model *model, Error *error);
 
 // `description` is what follows "seeded:".
 bool model_seed(Model *model, const char *description, Error *error);

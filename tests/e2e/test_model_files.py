@@ -78,11 +78,14 @@ def test_each_type_decodes_as_in_gguf_py(cluster: Cluster, tiny: Any, tensors: T
     assert_one_model(cluster, text, files)
 
 
-def test_fused_experts_and_a_file_without_mtp(cluster: Cluster, tiny: Any, tensors: Tensors, text: Path) -> None:
+def test_fused_tensors_and_a_file_without_mtp(cluster: Cluster, tiny: Any, tensors: Tensors, text: Path) -> None:
     tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("blk.4.")}
-    for block in range(4):
-        (gate, kind), (up, _) = (tensors.pop(f"blk.{block}.ffn_{part}_exps.weight") for part in ("gate", "up"))
-        tensors[f"blk.{block}.ffn_gate_up_exps.weight"] = np.concatenate([gate, up], 1), kind
+    fusions = {f"{block}.ffn_gate_up_exps": ["ffn_gate_exps", "ffn_up_exps"] for block in range(4)}
+    fusions |= {"0.attn_qkv_gate": ["attn_qkv", "attn_gate"], "1.ssm_beta_alpha": ["ssm_beta", "ssm_alpha"]}
+    fusions |= {"3.attn_qkv": ["attn_q", "attn_k", "attn_v"]}
+    for whole, names in fusions.items():
+        parts = [tensors.pop(f"blk.{whole[0]}.{name}.weight") for name in names]
+        tensors[f"blk.{whole}.weight"] = np.concatenate([data for data, _ in parts], -2), parts[0][1]
     keys = {"qwen35moe.block_count": 4, "qwen35moe.nextn_predict_layers": 0}
     assert_one_model(cluster, text, [TINY_MODEL, write(cluster.directory / "fused.gguf", tiny, tensors, keys)])
 
@@ -99,7 +102,10 @@ def test_a_split_model_opens_by_any_part(cluster: Cluster, tiny: Any, tensors: T
     assert "another part" in cluster.run("info", parts[0], status=1).stderr
 
 
-def test_a_vision_projector_is_named(cluster: Cluster, tiny: Any) -> None:
+def test_what_would_run_wrongly_is_named(cluster: Cluster, tiny: Any, tensors: Tensors) -> None:
+    tensors["blk.1.ssm_out.scale"] = np.ones(1, np.float32), Type.F32
+    path = write(cluster.directory / "scaled.gguf", tiny, tensors)
+    assert "blk.1.ssm_out.scale" in cluster.run("info", path, status=1).stderr
     path = write(cluster.directory / "mmproj.gguf", tiny, {}, {"general.architecture": "clip"})
     assert "vision projector" in cluster.run("info", path, status=1).stderr
 

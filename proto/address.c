@@ -14,9 +14,13 @@ static bool is_ipc(const char *url) {
     return strncmp(url, "ipc://", SCHEME_BYTES) == 0;
 }
 
+static bool is_local(const char *url) {
+    return is_ipc(url) || strncmp(url, "inproc://", strlen("inproc://")) == 0;
+}
+
 bool address_check(const char *url, Error *error) {
     size_t length = strlen(url), max_path = sizeof((struct sockaddr_un){0}.sun_path) - 1;
-    if (is_ipc(url) && length > SCHEME_BYTES)
+    if (is_local(url) && length > SCHEME_BYTES)
         return length - SCHEME_BYTES <= max_path ||
                error_set(error, ERROR_INVALID, "the path of %s is over the %zu bytes that a socket's can have", url,
                          max_path);
@@ -45,7 +49,7 @@ static bool is_loopback(const struct addrinfo *entry) {
 }
 
 bool address_is_private(const char *url) {
-    if (is_ipc(url))
+    if (is_local(url))
         return true;
     struct addrinfo *found = look_up(url);
     if (!found)
@@ -70,7 +74,7 @@ static int list_family(const struct addrinfo *entry, int family, const char *por
 }
 
 int address_resolve(const char *url, Url *urls, int capacity) {
-    if (is_ipc(url))
+    if (is_local(url))
         return capacity > 0 && snprintf(urls->text, URL_BYTES, "%s", url) > 0;
     struct addrinfo *found = look_up(url);
     if (!found)

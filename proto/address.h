@@ -9,7 +9,7 @@ typedef struct {
     char text[URL_BYTES];
 } Url;
 
-// Accepts tcp://HOST:PORT and ipc://PATH.
+// Accepts tcp://HOST:PORT and ipc://PATH, and inproc://NAME for a server within this process.
 bool address_check(const char *url, Error *error);
 
 // Whether only this machine can reach a listener there.

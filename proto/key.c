@@ -58,9 +58,11 @@ Key key_conversation(const KeyOwner *owner, const int32_t *tokens, int token_cou
     return finish(&hash);
 }
 
-Key key_content(const KeyOwner *owner, const void *bytes, size_t size) {
+Key key_content(const Key *scope, const void *bytes, size_t size) {
     SHA256_CTX hash;
-    begin_owned(&hash, "content", owner);
+    SHA256_Init(&hash);
+    add_text(&hash, "content");
+    add_field(&hash, scope->bytes, KEY_BYTES);
     add_field(&hash, bytes, size);
     return finish(&hash);
 }

@@ -38,8 +38,8 @@ Key key_root(const KeyModel *model, const KeyOwner *owner);
 // Names a conversation, whatever the weights, by its opening: the tokens through its first user message.
 Key key_conversation(const KeyOwner *owner, const int32_t *tokens, int token_count);
 
-// Names any bytes, differently for each owner.
-Key key_content(const KeyOwner *owner, const void *bytes, size_t size);
+// Names any bytes, differently in each scope.
+Key key_content(const Key *scope, const void *bytes, size_t size);
 
 // The key `count` tokens (0 to KEY_BLOCK_TOKENS) after `base`, which is the key at a multiple of KEY_BLOCK_TOKENS.
 Key key_after(const Key *base, const int32_t *tokens, int count);
@@ -58,6 +58,13 @@ Key key_chain_at(KeyChain *chain, const int32_t *tokens, int position);
 
 static inline bool key_equal(const Key *a, const Key *b) {
     return memcmp(a->bytes, b->bytes, KEY_BYTES) == 0;
+}
+
+// Eight bytes of it, for where a rare collision does no harm.
+static inline uint64_t key_short(const Key *key) {
+    uint64_t value;
+    memcpy(&value, key->bytes, sizeof value);
+    return value;
 }
 
 // Lower-case hexadecimal. Returns `text`.

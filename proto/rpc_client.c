@@ -12,7 +12,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_CONNECTIONS = 64, REDIAL_MIN_MS = 20, REDIAL_MAX_MS = 250 };
+enum { MAX_CONNECTIONS = 64, REDIAL_MIN_MS = 20, REDIAL_MAX_MS = 100 };
 
 typedef struct Call {
     RpcClient *client;

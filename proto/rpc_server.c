@@ -224,7 +224,7 @@ static void on_completion(void *argument) {
 static bool start_listening(RpcServer *server, const char *url, Error *error) {
     nng_listener listener;
     int status = nng_listener_create(&listener, server->socket, url), port = 0;
-    if (status == 0 && url[0] == 'i')
+    if (status == 0 && strncmp(url, "ipc:", 4) == 0)
         status = nng_listener_set_int(listener, NNG_OPT_IPC_PERMISSIONS, 0600);
     if (status == 0)
         status = nng_listener_start(listener, 0);

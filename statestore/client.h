@@ -1,6 +1,6 @@
-// What a node asks of the stores: find, fetch and put checkpoints. Sharding, replicas, retries and repair are hidden
-// here. Calls block, have deadlines, and may come from any number of threads at once. A store that is known to be down
-// is not waited for. No failure here need cost more than a recomputation.
+// What nodes and routers ask of the stores: checkpoints, and stored responses. Sharding, replicas, retries and repair
+// are hidden here. Calls block, have deadlines, and may come from any number of threads at once. A store that is known
+// to be down is not waited for. No failure here need cost more than a recomputation.
 #pragma once
 
 #include "proto/key.h"
@@ -92,7 +92,8 @@ typedef struct {
 } StoreTraffic;
 
 // Delivers the whole state, and each block i unless skip_blocks[i] (NULL skips none). On failure, what was delivered
-// is no use as a checkpoint; ERROR_CORRUPT means that no store has a good copy of some piece. Either way, no callback
+// is no use as a checkpoint; ERROR_CORRUPT means that no store has a good copy of some piece, and ERROR_NOT_FOUND that
+// it was evicted meanwhile. Either way, no callback
 // runs after the return. `traffic` may be NULL.
 bool store_fetch(StoreClient *client, const StoreCheckpoint *checkpoint, const bool *skip_blocks, PieceWriter *write,
                  void *context, StoreTraffic *traffic, Error *error);
@@ -109,3 +110,16 @@ typedef const void *PieceReader(void *context, const Piece *piece, void *buffer,
 // are read, which is not at all if the stores have this checkpoint already. `traffic` may be NULL.
 bool store_put(StoreClient *client, const StoreSequence *sequence, Digest *blocks, PieceReader *read, void *context,
                StoreTraffic *traffic, Error *error);
+
+// ---- Stored responses: immutable, visible to their tenant alone, and kept for the stores' --response-ttl.
+
+enum { STORE_MAX_RESPONSE_BYTES = 32 << 20 };
+
+// Succeeds once a store has it on disk. ERROR_LIMIT past the size above, or the tenant's --response-quota.
+bool store_response_put(StoreClient *client, const char *tenant, const char *id, const void *bytes, size_t size,
+                        Error *error);
+// The caller frees the bytes, which are followed by a NUL. ERROR_NOT_FOUND if it was never stored, has expired or was
+// deleted; ERROR_UNAVAILABLE if it may be on stores that are down.
+char *store_response_get(StoreClient *client, const char *tenant, const char *id, size_t *size, Error *error);
+// Fails like a get.
+bool store_response_delete(StoreClient *client, const char *tenant, const char *id, Error *error);

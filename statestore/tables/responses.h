@@ -1,0 +1,15 @@
+// responses.mdb: replies of the Responses API. Nothing can recompute them, so they have a file of their own, and go
+// only when they expire or are deleted. A deleted one leaves a row without content, which a late copy cannot replace.
+#pragma once
+
+#include "statestore/protocol.h"
+#include "statestore/tables/database.h"
+
+Database *responses_open(const char *path, bool read_only, Error *error);
+
+// ERROR_NOT_FOUND if it is absent. The caller frees it.
+Store__Response *responses_get(Database *database, const Key *key, Error *error);
+// ERROR_LIMIT if the tenant's responses would take more than `quota`. A deletion always fits.
+bool responses_put(Database *database, const Key *key, const Store__Response *response, uint64_t quota, Error *error);
+bool responses_expire(Database *database, int64_t made_before_ms, Error *error);
+bool responses_count(Database *database, uint64_t *count, uint64_t *bytes, Error *error);

@@ -26,9 +26,13 @@ typedef struct {
 } Writer;
 
 static void flush(Writer *writer) {
-    if (writer->ok && writer->pending.size)
-        writer->ok = tokenizer_encode(writer->format->tokenizer, text_of_buffer(&writer->pending), MATCH_NONE,
-                                      &writer->prompt->tokens, writer->error);
+    const Conversation *conversation = writer->conversation;
+    Text text = text_of_buffer(&writer->pending);
+    TokenList *tokens = &writer->prompt->tokens;
+    if (writer->ok && text.length)
+        writer->ok = conversation->encode
+                         ? conversation->encode(conversation->context, text, tokens, writer->error)
+                         : tokenizer_encode(writer->format->tokenizer, text, MATCH_NONE, tokens, writer->error);
     buffer_truncate(&writer->pending, 0);
 }
 

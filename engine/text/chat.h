@@ -39,6 +39,9 @@ typedef struct {
     ChatSwitch thinking, preserve_thinking;
     ChatEffort effort;
     bool continues; // the last message is the assistant's, and the reply goes on from its content
+    // May be NULL. Stands in for tokenizer_encode() with MATCH_NONE, for a caller that remembers earlier turns.
+    bool (*encode)(void *context, Text text, TokenList *tokens, Error *error);
+    void *context;
 } Conversation;
 
 typedef enum {

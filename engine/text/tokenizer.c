@@ -39,8 +39,9 @@ void token_list_append(TokenList *list, const int32_t *ids, int count) {
         list->capacity = 2 * list->count + count + 64;
         list->ids = memory_resize(list->ids, (size_t)list->capacity, sizeof *ids);
     }
-    for (int i = 0; i < count; i++)
-        list->ids[list->count++] = ids[i];
+    if (count)
+        memcpy(list->ids + list->count, ids, (size_t)count * sizeof *ids);
+    list->count += count;
 }
 
 void token_list_free(TokenList *list) {

@@ -94,6 +94,8 @@ $(BUILD)/objects/%.c.o: %.c $(BUILD)/COMPILE.setting | $(GENERATED)
 	@echo "cc   $<" && mkdir -p $(@D)
 	@$(COMPILE) -MD -MP -c $< -o $@
 
+$(call objects,router/api/admin.c): router/api/status.html
+
 $(BUILD)/objects/%.cu.o: %.cu $(BUILD)/COMPILE_CUDA.setting | $(SETUP)
 	@echo "nvcc $<" && mkdir -p $(@D)
 	@$(COMPILE_CUDA) -MD -MP -MF $(@:.o=.d) -c $< -o $@

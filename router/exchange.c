@@ -2,7 +2,6 @@
 
 #include "common/clock.h"
 #include "common/log.h"
-#include "router/prompt.h"
 
 enum { STATUS_CLIENT_LEFT = 499 }; // as nginx logs it
 
@@ -250,30 +249,11 @@ static void on_read(void *argument) {
         generate(exchange);
 }
 
-static void translate(Exchange *exchange) {
-    const Protocol *protocol = exchange->options.protocol;
-    Request *request = &exchange->request;
-    Field body = {.value = request->body, .fault = &request->fault};
-    if (protocol->serve) {
-        protocol->serve(&body, request, &exchange->answer.out);
-    } else if (request_choose_model(request, &body)) {
-        protocol->read(&body, request);
-        if (!request->fault.kind)
-            prompt_prepare(request);
-    }
-    request_drop_messages(request);
-    if (protocol->bulk)
-        json_object_object_del(request->body, protocol->bulk);
-}
-
 static void read_request(void *argument) {
     Exchange *exchange = argument;
-    Request *request = &exchange->request;
-    Text text = exchange->has_body ? http_body(exchange->call) : TEXT("{}");
-    request->body = field_parse_body(text, &request->fault).value;
+    Text body = exchange->has_body ? http_body(exchange->call) : TEXT("{}");
+    protocol_read(exchange->options.protocol, body, &exchange->request, &exchange->answer.out);
     http_drop_body(exchange->call);
-    if (request->body)
-        translate(exchange);
     loop_post(exchange->gateway->loop, on_read, exchange);
 }
 
@@ -285,12 +265,10 @@ void exchange_start(Gateway *gateway, HttpCall *call, const ExchangeOptions *opt
     exchange->arrival_us = clock_now_us();
     exchange->has_body = strcmp(http_method(call), "POST") == 0;
     exchange->request = (Request){.tenant = options->tenant->name,
+                                  .token_cache = gateway->token_cache,
                                   .store = gateway->store,
                                   .resource = options->resource ? string_copy(options->resource) : NULL,
-                                  .truncates = gateway->settings.truncates,
-                                  .cache_salt = "",
-                                  .cache_key = "",
-                                  .choices_per_prompt = 1};
+                                  .truncates = gateway->settings.truncates};
     LIST_INSERT_HEAD(&gateway->exchanges, exchange, place);
     answer_name(&exchange->answer);
     http_add_header(call, "X-Request-Id", exchange->answer.id);

@@ -10,6 +10,7 @@ typedef struct {
     Loop *loop;
     Pool *workers, *store_workers;
     StoreClient *store; // NULL without --store
+    TokenCache *token_cache;
     Fleet *fleet;
     Tenants *tenants;
     Metrics metrics;

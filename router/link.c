@@ -226,3 +226,8 @@ void link_drain(Link *link) {
     link->is_draining = true;
     start_call(link, &node_drain_method, &message, (Call){0});
 }
+
+void link_forget(Link *link, Node__Forget *message) {
+    message->epoch = link->epoch;
+    start_call(link, &node_forget_method, message, (Call){0});
+}

@@ -64,3 +64,4 @@ static inline bool link_is_ready(const Link *link) {
 void link_generate(Link *link, Node__Generate *message);
 void link_cancel(Link *link, uint64_t request);
 void link_drain(Link *link);
+void link_forget(Link *link, Node__Forget *message);

@@ -10,10 +10,30 @@ enum {
 };
 static const float FORBIDDING_BIAS = -1e4F;
 
-static bool render(Request *request, ChatPrompt *rendered) {
+typedef struct {
+    const Request *request;
+    Key scope;
+} Encoder;
+
+static Key key_for(const Request *request, const int32_t *tokens, int count) {
+    KeyOwner owner = {request->tenant, request->cache_salt, strlen(request->cache_salt)};
+    return key_conversation(&owner, tokens, count);
+}
+
+static bool encode(void *context, Text text, TokenList *tokens, Error *error) {
+    const Encoder *encoder = context;
+    const Request *request = encoder->request;
+    return token_cache_encode(request->token_cache, &encoder->scope, request->offer.model->tokenizer, text, tokens,
+                              error);
+}
+
+static bool render(const Request *request, ChatPrompt *rendered, Fault *fault) {
+    Conversation conversation = request->conversation;
+    conversation.encode = encode;
+    conversation.context = &(Encoder){request, key_for(request, &(int32_t){0}, 0)};
     Error error;
-    return chat_render(request->offer.model->format, &request->conversation, rendered, &error) ||
-           fault_from_error(&request->fault, &error);
+    return chat_render(request->offer.model->format, &conversation, rendered, &error) ||
+           fault_from_error(fault, &error);
 }
 
 bool prompt_render(Request *request, ChatPrompt *rendered) {
@@ -29,7 +49,7 @@ bool prompt_render(Request *request, ChatPrompt *rendered) {
     }
     request->conversation.messages = request->messages.items;
     request->conversation.message_count = (int)request->messages.count;
-    return render(request, rendered);
+    return render(request, rendered, &request->fault);
 }
 
 // The user message to start from so that at least `excess` tokens go, or 0. Cuts move in large steps, so that the
@@ -64,7 +84,7 @@ static bool drop_oldest_turns(Request *request, ChatPrompt *rendered) {
             messages[kept++] = messages[i];
     request->conversation.message_count = kept;
     chat_prompt_free(rendered);
-    return render(request, rendered);
+    return render(request, rendered, &request->fault);
 }
 
 static void add_mark(Prompt *prompt, Node__Mark__Kind kind, const ChatMark *from) {
@@ -85,8 +105,7 @@ static void add_waypoint(Prompt *prompt, int position) {
 }
 
 static void name_opening(const Request *request, Prompt *prompt, int token_count) {
-    KeyOwner owner = {request->tenant, request->cache_salt, strlen(request->cache_salt)};
-    prompt->conversation = key_conversation(&owner, prompt->tokens.ids, token_count);
+    prompt->conversation = key_for(request, prompt->tokens.ids, token_count);
     prompt->opening = key_score(&prompt->conversation, request->cache_key, strlen(request->cache_key));
 }
 

@@ -21,3 +21,7 @@ typedef struct {
 
     bool waits_for_store; // so its workers must not be those that tokenise for everybody
 } Protocol;
+
+// A worker's part: reads the body into a request of which only the first fields are set, and prepares its prompts; or,
+// if the protocol serves, appends the reply to `out`.
+void protocol_read(const Protocol *protocol, Text body, Request *request, Buffer *out);

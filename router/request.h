@@ -6,6 +6,7 @@
 #include "router/catalog.h"
 #include "router/field.h"
 #include "router/placement.h"
+#include "router/token_cache.h"
 #include "statestore/client.h"
 
 typedef struct {
@@ -25,6 +26,7 @@ typedef struct {
     // ---- Known before it is read
     const char *tenant;
     OfferList offers;
+    TokenCache *token_cache;
     StoreClient *store; // NULL when the router has none
     char *resource;     // the end of a path such as /v1/responses/ID, or NULL
     bool truncates;     // drop the oldest turns of a chat that is too long

@@ -9,7 +9,7 @@
 #include <signal.h>
 #include <sys/resource.h>
 
-enum { MAX_WORKERS = 16, STORE_WORKERS = 16, STOP_TICK_MS = 20 };
+enum { MAX_WORKERS = 16, STORE_WORKERS = 16, STOP_TICK_MS = 20, TOKEN_CACHE_BYTES = 128 << 20 };
 
 struct Router {
     Gateway gateway;
@@ -84,6 +84,7 @@ static bool open_parts(Router *router, Error *error) {
                         .handler = endpoints_handle,
                         .context = gateway};
     gateway->workers = pool_create("tokenize", thread_cpu_count() < MAX_WORKERS ? thread_cpu_count() : MAX_WORKERS);
+    gateway->token_cache = token_cache_create(TOKEN_CACHE_BYTES);
     gateway->store_workers = pool_create("responses", STORE_WORKERS);
     return (gateway->loop = loop_open(error)) && (gateway->tenants = tenants_open(settings->api_keys, error)) &&
            (router->server = http_open(gateway->loop, &http, error)) && open_peers(router, error);
@@ -97,6 +98,7 @@ static void close_parts(Router *router) {
         fleet_close(gateway->fleet);
     pool_destroy(gateway->workers);
     pool_destroy(gateway->store_workers);
+    token_cache_destroy(gateway->token_cache);
     if (gateway->tenants)
         tenants_close(gateway->tenants);
     if (gateway->loop)

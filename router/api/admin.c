@@ -3,6 +3,8 @@
 #include "common/log.h"
 #include "common/version.h"
 
+#include <openssl/crypto.h>
+
 void admin_health(Gateway *gateway, HttpCall *call, const char *resource, Buffer *out, Fault *fault) {
     (void)call, (void)resource;
     const LinkList *links = fleet_links(gateway->fleet);
@@ -94,6 +96,9 @@ void admin_status(Gateway *gateway, HttpCall *call, const char *resource, Buffer
         write_node(out, links->items[i], &offers);
     }
     array_free(&offers);
+    json_write(out, "],'stores':[");
+    for (size_t i = 0; i < gateway->settings.stores.count; i++)
+        json_write(out, i ? ",%s" : "%s", gateway->settings.stores.items[i]);
     json_write(out, "],'tenants':[");
     const Tenant *tenant;
     for (size_t i = 0; (tenant = tenants_at(gateway->tenants, i)); i++) {
@@ -128,4 +133,41 @@ void admin_drain(Gateway *gateway, HttpCall *call, const char *resource, Buffer 
     log_info("draining node %s", link->name);
     link_drain(link);
     json_write(out, "{'name':%s,'url':%s}", link->name, link->url);
+}
+
+void admin_forget(Gateway *gateway, HttpCall *call, const char *resource, Buffer *out, Fault *fault) {
+    (void)resource;
+    Field body = field_parse_body(http_body(call), fault), key = field_get(&body, "key");
+    const char *model = field_name(field_get(&body, "model"), NULL);
+    uint8_t prefix[KEY_BYTES];
+    Node__Forget message = NODE__FORGET__INIT;
+    message.tenant = (char *)field_name(field_get(&body, "tenant"), NULL);
+    message.idle_seconds = (uint64_t)field_integer(field_get(&body, "idle_seconds"), 0, INT32_MAX, 0);
+    message.has_idle_seconds = message.idle_seconds > 0;
+    message.has_key_prefix = key.value != NULL;
+    message.key_prefix.data = prefix;
+    if (key.value && !OPENSSL_hexstr2buf_ex(prefix, sizeof prefix, &message.key_prefix.len, field_name(key, ""), 0))
+        field_fail(key, "must be the start of a key, in pairs of hexadecimal digits");
+    int told = 0;
+    const LinkList *links = fleet_links(gateway->fleet);
+    for (size_t i = 0; i < links->count && !fault->kind; i++) {
+        if (links->items[i]->is_up && (!model || strcmp(links->items[i]->model->name, model) == 0)) {
+            link_forget(links->items[i], &message);
+            told++;
+        }
+    }
+    json_write(out, "{'nodes':%d}", told);
+    json_object_put(body.value);
+}
+
+__asm__(".pushsection .rodata\nstatus_page: .incbin \"router/api/status.html\"\n.byte 0\n.popsection");
+extern const char status_page[] __attribute__((visibility("hidden")));
+
+// The page is the same for everybody. It asks /admin/status for its figures, with a key if one is needed.
+void admin_page(Gateway *gateway, HttpCall *call, const char *resource, Buffer *out, Fault *fault) {
+    (void)gateway, (void)resource, (void)fault;
+    http_add_header(call, "Content-Security-Policy",
+                    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; "
+                    "frame-ancestors 'none'");
+    buffer_append_string(out, status_page);
 }

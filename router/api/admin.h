@@ -7,4 +7,4 @@
 // Appends the reply's body, or sets the fault. `resource` is the end of the path, where the endpoint has one.
 typedef void AdminHandler(Gateway *gateway, HttpCall *call, const char *resource, Buffer *out, Fault *fault);
 
-AdminHandler admin_health, admin_models, admin_metrics, admin_status, admin_drain;
+AdminHandler admin_health, admin_models, admin_metrics, admin_status, admin_page, admin_drain, admin_forget;

@@ -23,7 +23,8 @@ static void read_message(const Field *message, Request *request) {
     }
 }
 
-static const char *read_function_name(const Field *tool) {
+static const char *read_function_name(const Field *tool, const Request *request) {
+    (void)request;
     field_choice(field_get(tool, "type"), "function", 0);
     Field function = field_need(tool, "function");
     field_object(field_get(&function, "parameters"));
@@ -33,17 +34,9 @@ static const char *read_function_name(const Field *tool) {
 static void read_tool_choice(Field choice, Request *request) {
     Field allowed = field_is(choice, json_type_object) ? field_get(&choice, "allowed_tools") : (Field){0};
     if (allowed.value) {
-        Field tools = field_need(&allowed, "tools");
-        StringList names = {0};
-        for (int i = 0, count = field_count(tools, MAX_TOOLS); i < count; i++) {
-            Field tool = field_at(&tools, i);
-            array_push(&names, read_function_name(&tool));
-        }
-        input_allow_tools(choice, &names, request);
-        array_free(&names);
-        input_choose_tools(choice, field_choice(field_get(&allowed, "mode"), TOOL_CHOICES, TOOLS_AUTO), request);
+        input_allow_tools(&allowed, read_function_name, request);
     } else if (field_is(choice, json_type_object)) {
-        input_force_tool(choice, read_function_name(&choice), request);
+        input_force_tool(choice, read_function_name(&choice, request), request);
     } else {
         input_choose_tools(choice, field_choice(choice, TOOL_CHOICES, TOOLS_AUTO), request);
     }
@@ -61,7 +54,7 @@ void chat_read_conversation(const Field *body, Request *request) {
     // The chat format shows each tool just as the client wrote it.
     for (int i = 0, count = field_count(tools, MAX_TOOLS); i < count; i++) {
         Field tool = field_at(&tools, i);
-        read_function_name(&tool);
+        read_function_name(&tool, request);
         request_add_tool(request, json_object_get(tool.value));
     }
     read_tool_choice(field_get(body, "tool_choice"), request);

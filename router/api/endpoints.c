@@ -32,6 +32,8 @@ static const Endpoint endpoints[] = {
     {"GET", "/metrics", NULL, admin_metrics, "text/plain; version=0.0.4; charset=utf-8", ACCESS_ADMIN},
     {"GET", "/admin/status", NULL, admin_status, JSON, ACCESS_ADMIN},
     {"POST", "/admin/drain", NULL, admin_drain, JSON, ACCESS_ADMIN},
+    {"POST", "/admin/forget", NULL, admin_forget, JSON, ACCESS_ADMIN},
+    {"GET", "/", NULL, admin_page, "text/html; charset=utf-8", ACCESS_ANYONE},
 };
 
 static bool matches(const char *pattern, const char *path) {

@@ -45,8 +45,6 @@ static void read_sampling(const Field *body, Sampling *sampling) {
 void input_read_options(const Field *body, Request *request) {
     request->stream = field_bool(field_get(body, "stream"), false);
     request->ignore_eos = field_bool(field_get(body, "ignore_eos"), false);
-    request->cache_salt = field_name(field_get(body, "cache_salt"), "");
-    request->cache_key = field_name(field_get(body, "prompt_cache_key"), "");
     read_sampling(body, &request->sampling);
     read_biases(field_get(body, "logit_bias"), request);
 }
@@ -201,10 +199,15 @@ void input_force_tool(Field blamed, const char *name, Request *request) {
     request->named_tool = name;
 }
 
-void input_allow_tools(Field blamed, const StringList *names, Request *request) {
-    json_object *allowed = names->count ? json_object_new_array() : NULL;
-    for (size_t i = 0; i < names->count; i++)
-        json_object_array_add(allowed, json_object_get(need_tool(blamed, names->items[i], request)));
+void input_allow_tools(const Field *allowed, ToolNameReader *read_name, Request *request) {
+    Field tools = field_need(allowed, "tools");
+    int count = field_count(tools, MAX_TOOLS);
+    json_object *kept = count ? json_object_new_array() : NULL;
+    for (int i = 0; i < count; i++) {
+        Field tool = field_at(&tools, i);
+        json_object_array_add(kept, json_object_get(need_tool(tool, read_name(&tool, request), request)));
+    }
     json_object_put(request->conversation.tools);
-    request->conversation.tools = allowed;
+    request->conversation.tools = kept;
+    input_choose_tools(*allowed, field_choice(field_get(allowed, "mode"), TOOL_CHOICES, TOOLS_AUTO), request);
 }

@@ -33,4 +33,6 @@ void input_add_tool(Request *request, const char *name, Text description, json_o
 // These come after the tools. `blamed` is the field that asks.
 void input_choose_tools(Field blamed, ToolChoice choice, Request *request);
 void input_force_tool(Field blamed, const char *name, Request *request);
-void input_allow_tools(Field blamed, const StringList *names, Request *request);
+// Keeps only the "tools" that `allowed` lists, and takes its "mode".
+typedef const char *ToolNameReader(const Field *tool, const Request *request);
+void input_allow_tools(const Field *allowed, ToolNameReader *read_name, Request *request);

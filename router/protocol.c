@@ -1,0 +1,23 @@
+#include "router/protocol.h"
+
+#include "router/prompt.h"
+
+void protocol_read(const Protocol *protocol, Text body, Request *request, Buffer *out) {
+    Field root = field_parse_body(body, &request->fault);
+    if (!root.value)
+        return;
+    request->body = root.value;
+    request->cache_salt = field_name(field_get(&root, "cache_salt"), "");
+    request->cache_key = field_name(field_get(&root, "prompt_cache_key"), "");
+    request->choices_per_prompt = 1;
+    if (protocol->serve) {
+        protocol->serve(&root, request, out);
+    } else if (request_choose_model(request, &root)) {
+        protocol->read(&root, request);
+        if (!request->fault.kind)
+            prompt_prepare(request);
+    }
+    request_drop_messages(request);
+    if (protocol->bulk)
+        json_object_object_del(request->body, protocol->bulk);
+}

@@ -5,6 +5,8 @@
 #include "statestore/client/record.h"
 
 static void holding_free(Holding *holding) {
+    if (!holding)
+        return;
     message_free(holding->manifest);
     roster_release(&holding->holders);
     free(holding);

@@ -178,6 +178,8 @@ void answer_write_report(const Answer *answer, Buffer *out) {
     const Choice *first = &answer->choices[0];
     json_write(out, ",'baton':{'node':%s,'tier':%s,'miss':%s,'failovers':%d,", first->node,
                answer_tier_name(first->report.tier), first->miss, answer->failovers);
+    json_write(out, "'drafted_tokens':%d,'accepted_tokens':%d,", (int)first->report.drafted_tokens,
+               (int)first->report.accepted_tokens);
     buffer_printf(out,
                   "\"timings\":{\"tokenize_ms\":%.3f,\"queue_ms\":%.3f,\"restore_ms\":%.3f,\"prefill_ms\":%.3f,"
                   "\"first_token_ms\":%.3f,\"decode_ms\":%.3f,\"total_ms\":%.3f}}",

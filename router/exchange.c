@@ -50,6 +50,9 @@ static void log_exchange(const Exchange *exchange, int status, Usage usage, cons
                       answer->choices[0].node, answer_tier_name(answer->choices[0].report.tier), usage.prompt_tokens,
                       usage.cached_tokens, usage.completion_tokens, answer->first_token_ms);
     buffer_printf(&line, " total_ms=%.1f", elapsed_ms(exchange));
+    if (answer->choice_count && answer->choices[0].report.drafted_tokens)
+        buffer_printf(&line, " drafted=%u accepted=%u", answer->choices[0].report.drafted_tokens,
+                      answer->choices[0].report.accepted_tokens);
     if (answer->failovers)
         buffer_printf(&line, " failovers=%d", answer->failovers);
     if (answer->choice_count && answer->choices[0].miss)

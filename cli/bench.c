@@ -275,7 +275,7 @@ static const OptionGroup groups[] = {
 
 const Command bench_command = {
     .name = "bench",
-    .summary = "measure prefill, decode and next turns, in this process or through a server",
+    .summary = "Measure prefill, decode and next turns, in this process or through a server",
     .examples =
         "  baton bench -m seeded:35b -p 2k,8k,32k -d 0,32k --streams 8,32,64\n"
         "  baton bench --url http://127.0.0.1:8080 -p 8k -d 0 --turn 8k,32k --rerendered-turn 8k\n"

@@ -199,7 +199,7 @@ static const OptionGroup groups[] = {
 
 const Command info_command = {
     .name = "info",
-    .summary = "describe a model, check its weights and plan its memory",
+    .summary = "Describe a model, check its weights and plan its memory",
     .operands = "[MODEL]",
     .examples = "  baton info model.gguf\n"
                 "  baton info -m seeded:35b --device cuda:0 --ctx 128k --json\n",

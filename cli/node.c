@@ -70,7 +70,7 @@ static bool run(void *argument, const StringList *operands, Error *error) {
 
 const Command node_command = {
     .name = "node",
-    .summary = "run a model on one device, for routers",
+    .summary = "Run a model on one device, for routers",
     .examples = "  baton node -m model.gguf --listen tcp://127.0.0.1:7101 --store tcp://127.0.0.1:7001\n"
                 "  baton node -m seeded:35b --listen ipc:///tmp/node --device cuda:1 --cache-ram 64G\n",
     .groups =

@@ -268,7 +268,7 @@ static const OptionGroup groups[] = {
 
 const Command ppl_command = {
     .name = "ppl",
-    .summary = "measure perplexity, and KL against saved logits",
+    .summary = "Measure perplexity, and KL against saved logits",
     .examples = "  baton ppl -m model.gguf -f wiki.test.raw\n"
                 "  baton ppl -m model.gguf -f wiki.test.raw --chunks 16 --device cpu --kv f16 --save-logits base.bin\n"
                 "  baton ppl -m model.gguf --base-logits base.bin\n",

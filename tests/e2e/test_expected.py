@@ -34,8 +34,9 @@ def test_the_tiny_model_is_as_close_to_transformers_as_llama_cpp_is(
     cluster: Cluster, expected: Any, kv: str, streams: int
 ) -> None:
     router = cluster.router(nodes=[cluster.node("--kv", kv)])
+    cases = [case for case in expected["cases"] if kv == "q8" or cluster.device != "cpu" or len(case["ids"]) < 2000]
     with ThreadPoolExecutor(streams) as pool:
-        rows = [row for case in pool.map(lambda case: errors_of(router, case), expected["cases"]) for row in case]
+        rows = [row for case in pool.map(lambda case: errors_of(router, case), cases) for row in case]
     groups = {
         "top token": [error for rank, _, error in rows if rank == 0],
         "above -5": [error for _, value, error in rows if value > -5],

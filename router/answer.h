@@ -83,6 +83,7 @@ struct Answer {
     // In milliseconds from the request's arrival.
     double prepared_ms, first_token_ms, total_ms;
     int failovers;
+    bool is_kept;
 };
 
 typedef struct {

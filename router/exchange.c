@@ -151,7 +151,7 @@ static void on_kept(void *exchange) {
 
 static void keep(void *argument) {
     Exchange *exchange = argument;
-    exchange->options.protocol->keep(&exchange->answer, &exchange->request.fault);
+    exchange->options.protocol->keep(&exchange->answer);
     loop_post(exchange->gateway->loop, on_kept, exchange);
 }
 
@@ -189,7 +189,7 @@ static void on_stream_event(Stream *stream, const Node__Event *event, const char
     answer->total_ms = elapsed_ms(exchange);
     if (--exchange->choices_left)
         return;
-    if (exchange->options.protocol->keep)
+    if (exchange->request.keeps)
         hand_to_worker(exchange, keep);
     else
         end(exchange);
@@ -210,8 +210,7 @@ static void on_keep_alive(evutil_socket_t unused, short what, void *argument) {
     exchange->has_spoken = false;
 }
 
-static void generate(Exchange *exchange) {
-    Gateway *gateway = exchange->gateway;
+static void begin_answer(Exchange *exchange) {
     const Request *request = &exchange->request;
     Answer *answer = &exchange->answer;
     answer->prepared_ms = elapsed_ms(exchange);
@@ -228,9 +227,15 @@ static void generate(Exchange *exchange) {
                                         .event = on_stream_event,
                                         .failed = on_stream_failed,
                                         .context = exchange};
-        if (!sibling)
-            fleet_start(gateway->fleet, &exchange->streams[i]);
     }
+}
+
+static void generate(Exchange *exchange) {
+    Gateway *gateway = exchange->gateway;
+    const Request *request = &exchange->request;
+    begin_answer(exchange);
+    for (int i = 0; i < exchange->answer.choice_count; i += request->choices_per_prompt)
+        fleet_start(gateway->fleet, &exchange->streams[i]);
     if (!request->stream)
         return;
     exchange->keep_alive = event_new(loop_base(gateway->loop), -1, EV_PERSIST, on_keep_alive, exchange);
@@ -246,7 +251,12 @@ static void on_read(void *argument) {
     Exchange *exchange = argument;
     exchange->is_with_worker = false;
     exchange->options.tenant->waiting--;
-    if (exchange->verdict.kind || exchange->request.fault.kind || exchange->options.protocol->serve)
+    const Request *request = &exchange->request;
+    if (request->fault.kind == FAULT_CONTEXT && request->stream && exchange->options.protocol->streams_overflow) {
+        begin_answer(exchange);
+        flush(exchange);
+    }
+    if (exchange->verdict.kind || request->fault.kind || exchange->options.protocol->serve)
         end(exchange);
     else
         generate(exchange);

@@ -13,8 +13,9 @@ typedef struct {
     AnswerWriter *stream;                // appends server-sent events to the answer's `out`
     void (*write_whole)(Answer *answer); // appends the unstreamed reply
     const char *bulk;                    // the member of the body that only `read` needs, and is large
-    // May be NULL. Runs on a worker when the choices have ended, before the client is told so.
-    void (*keep)(Answer *answer, Fault *fault);
+    // If the request `keeps`: runs on a worker when the choices have ended, before the client is told so.
+    void (*keep)(Answer *answer);
+    bool streams_overflow; // in a stream, an overlong prompt is an event and not a status
 
     // In place of those, for one that needs no node: a worker does it all.
     void (*serve)(const Field *body, Request *request, Buffer *out);

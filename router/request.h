@@ -59,6 +59,7 @@ typedef struct {
 
     // ---- What to send back
     bool stream, stream_usage, logprobs, token_ids, tokens_as_ids, echo;
+    bool keeps;                 // the reply is to be stored
     json_object *protocol_data; // the protocol's own, released with the request
 } Request;
 

@@ -68,6 +68,9 @@ static bool open_peers(Router *router, Error *error) {
     const ClusterKey *key = settings->cluster_key ? &router->key : NULL;
     if (key && !cluster_key_load(settings->cluster_key, &router->key, error))
         return false;
+    StoreClientOptions stores = {.urls = settings->stores.items, .url_count = (int)settings->stores.count, .key = key};
+    if (stores.url_count && !(gateway->store = store_client_open(&stores, error)))
+        return false;
     FleetOptions nodes = {&settings->nodes, key, settings->node_timeout_ms, settings->failover_wait_ms};
     gateway->fleet = fleet_open(gateway->loop, gateway->workers, &nodes, error);
     return gateway->fleet;
@@ -99,6 +102,8 @@ static void close_parts(Router *router) {
     pool_destroy(gateway->workers);
     pool_destroy(gateway->store_workers);
     token_cache_destroy(gateway->token_cache);
+    if (gateway->store)
+        store_client_close(gateway->store);
     if (gateway->tenants)
         tenants_close(gateway->tenants);
     if (gateway->loop)

@@ -22,6 +22,9 @@ typedef struct {
 static const Endpoint endpoints[] = {
     {"POST", "/v1/chat/completions", &chat_protocol},
     {"POST", "/v1/completions", &completions_protocol},
+    {"POST", "/v1/responses", &responses_protocol},
+    {"GET", "/v1/responses/*", &retrieve_response_protocol},
+    {"DELETE", "/v1/responses/*", &delete_response_protocol},
     {"POST", "/v1/messages", &messages_protocol},
     {"POST", "/v1/messages/count_tokens", &count_tokens_protocol},
     {"POST", "/tokenize", &tokenize_protocol},

@@ -4,6 +4,7 @@
 #include "router/protocol.h"
 
 extern const Protocol chat_protocol, completions_protocol;
+extern const Protocol responses_protocol, retrieve_response_protocol, delete_response_protocol;
 extern const Protocol messages_protocol, count_tokens_protocol;
 extern const Protocol tokenize_protocol, detokenize_protocol;
 

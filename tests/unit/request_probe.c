@@ -99,8 +99,9 @@ static int probe(const Protocol *protocol, Text body, uint64_t seed) {
 }
 
 int request_probe(Text body, uint64_t seed) {
-    static const Protocol *const protocols[] = {&chat_protocol,         &completions_protocol, &messages_protocol,
-                                                &count_tokens_protocol, &tokenize_protocol,    &detokenize_protocol};
+    static const Protocol *const protocols[] = {&chat_protocol,      &completions_protocol,  &messages_protocol,
+                                                &responses_protocol, &count_tokens_protocol, &tokenize_protocol,
+                                                &detokenize_protocol};
     int taken = 0;
     for (size_t i = 0; i < COUNT_OF(protocols); i++) {
         int result = probe(protocols[i], body, seed);

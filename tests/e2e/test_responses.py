@@ -1,0 +1,113 @@
+"""OpenAI's Responses."""
+
+import json
+
+import openai
+import pytest
+from openai.types.responses import Response, ResponseStreamEvent
+from wire import NO_THINKING, Stream, post, user, validate
+
+pytestmark = pytest.mark.tiny
+PATH = "/v1/responses"
+ADD = {"type": "function", "name": "add", "parameters": {"type": "object", "properties": {"a": {"type": "integer"}}}}
+
+
+def outline(response):
+    items = [{key: value for key, value in item.items() if "id" not in key} for item in response["output"]]
+    return items, response["status"], response["usage"]["total_tokens"]
+
+
+def ask(router, items, **fields):
+    """Asks in every way, checks that all are valid and agree, and returns the first reply."""
+    request = {"model": "any", "input": items, "temperature": 0, "max_output_tokens": 200, **fields}
+    whole = post(router, PATH, request)
+    validate(Response, whole)
+    events = list(Stream(router, PATH, request))
+    for number, event in enumerate(events):
+        validate(ResponseStreamEvent, event)
+        assert event["sequence_number"] == number
+    assert outline(events[-1]["response"]) == outline(whole)
+    assert [event["item"] for event in events if event["type"] == "response.output_item.done"] == events[-1][
+        "response"
+    ]["output"]
+    for index, item in enumerate(whole["output"]):
+        text = item["content"][0]["text"] if "content" in item else item.get("arguments", item.get("input"))
+        assert "".join(event.get("delta", "") for event in events if event.get("output_index") == index) == text
+    return whole
+
+
+def test_reasoning_and_text(router):
+    reasoning, message = ask(router, "Think: green door\nSay: blue sky", instructions="Be brief.")["output"]
+    assert (reasoning["content"][0]["text"], message["content"][0]["text"]) == ("green door", "blue sky")
+    with router.client.responses.stream(model="any", input="Say: blue sky", temperature=0) as stream:
+        assert stream.get_final_response().output_text == "blue sky"
+    cut = ask(router, "Count from 1 to 90.", max_output_tokens=5, reasoning={"effort": "none"})
+    assert (cut["status"], cut["output"][0]["status"]) == ("incomplete", "incomplete")
+
+
+@pytest.mark.parametrize("store", [True, False])
+def test_a_tool_loop_hits_the_cache(router, store):
+    items = [user("Call add with a=41")]
+    first = ask(router, items, tools=[ADD, {"type": "web_search"}], store=store)
+    call = first["output"][-1]
+    assert (call["name"], json.loads(call["arguments"]), first["store"]) == ("add", {"a": 41}, store)
+    result = {"type": "function_call_output", "call_id": call["call_id"], "output": "42"}
+    if store:
+        second = ask(router, [result], tools=[ADD], previous_response_id=first["id"])
+    else:
+        second = ask(router, [*items, *first["output"], result], tools=[ADD])
+        assert router.request("GET", f"{PATH}/{first['id']}").status == 404
+    assert second["output"][-1]["content"][0]["text"] == "Result: 42"
+    assert second["usage"]["input_tokens_details"]["cached_tokens"] >= first["usage"]["total_tokens"] - 1
+
+
+def test_namespaces_and_custom_tools(router):
+    def space(name, *tools):
+        return {"type": "namespace", "name": name, "description": "", "tools": tools}
+
+    def calls(prompt, tools):
+        output = ask(router, prompt, tools=tools, **NO_THINKING)["output"]
+        return [(item.get("namespace"), item["name"], item.get("input")) for item in output]
+
+    assert calls("Call add with a=1", [space("math", ADD)]) == [("math", "add", None)]
+    assert calls("Call add\nCall math__add", [space("math", ADD), ADD]) == [(None, "add", None), ("math", "add", None)]
+    patch = {"type": "custom", "name": "patch"}
+    assert calls('Call patch with input=say "12"', [patch]) == [(None, "patch", 'say "12"')]
+
+
+def test_responses_outlive_every_process_for_their_tenant_alone(cluster, tmp_path):
+    keys = tmp_path / "keys"
+    keys.write_text("ann ann-key\nbob bob-key\n")
+    store, node = cluster.store(), cluster.node()
+    router = cluster.router("--api-keys", keys, nodes=[node], stores=[store])
+    ann = router.client.with_options(api_key="ann-key").responses
+    first = ann.create(model="any", input="The code for Alice is 48213.", temperature=0)
+    second = ann.create(model="any", input="Say: hi", previous_response_id=first.id, temperature=0)
+    for daemon in router, node, store:
+        daemon.kill()
+    store.start()
+    router = cluster.router("--api-keys", keys, nodes=[cluster.node()], stores=[store])
+    ann, bob = (router.client.with_options(api_key=key).responses for key in ("ann-key", "bob-key"))
+
+    assert ann.retrieve(first.id) == first
+    for attempt in bob.retrieve, bob.delete, lambda id: bob.create(model="any", input="x", previous_response_id=id):
+        with pytest.raises(openai.NotFoundError):
+            attempt(first.id)
+    ann.delete(first.id)
+    with pytest.raises(openai.NotFoundError):
+        ann.retrieve(first.id)
+    third = ann.create(model="any", input="What is the code for Alice?", previous_response_id=second.id, temperature=0)
+    assert third.output_text == "The code for Alice is 48213."
+
+    store.kill()
+    unkept = ann.create(model="any", input="Say: hi", temperature=0)
+    assert (unkept.output_text, unkept.store) == ("hi", False)
+    with pytest.raises(openai.InternalServerError, match="cannot be read"):
+        ann.retrieve(second.id)
+
+
+def test_an_overlong_prompt_gets_the_code_that_agents_compact_on(router):
+    request = {"input": "\x01" * 270_000}
+    assert router.request("POST", PATH, request).json()["error"]["code"] == "context_length_exceeded"
+    last = list(Stream(router, PATH, request))[-1]
+    assert (last["type"], last["response"]["error"]["code"]) == ("response.failed", "context_length_exceeded")

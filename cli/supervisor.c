@@ -155,7 +155,8 @@ static void await_news(Supervisor *supervisor, int64_t deadline_ms) {
     read_notices(supervisor);
     bool reload = false;
     for (struct signalfd_siginfo info; read(supervisor->signals, &info, sizeof info) > 0;) {
-        supervisor->stop_orders += info.ssi_signo == SIGTERM || info.ssi_signo == SIGINT;
+        // Only Ctrl-C counts twice: wrappers often send SIGTERM both to a process and to its group.
+        supervisor->stop_orders += info.ssi_signo == SIGINT || (info.ssi_signo == SIGTERM && !supervisor->stop_orders);
         reload |= info.ssi_signo == SIGHUP;
     }
     FOR_EACH_CHILD (child, supervisor) {

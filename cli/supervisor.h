@@ -26,5 +26,5 @@ bool supervisor_start(Supervisor *supervisor, Error *error);
 bool supervisor_stopping(const Supervisor *supervisor);
 // Restarts the children that end, until the order to stop.
 void supervisor_watch(Supervisor *supervisor);
-// Stops the children with SIGTERM, or with SIGKILL if they take too long or a second order comes.
+// Stops the children with SIGTERM, or with SIGKILL if they take too long or Ctrl-C comes again.
 void supervisor_destroy(Supervisor *supervisor);

@@ -50,7 +50,7 @@ VISIBLE_ARCHS := $(sort $(shell nvidia-smi --query-gpu=compute_cap --format=csv,
 	sed -n 's/^\([0-9]*\)\.\([0-9]\)$$/\1\2/p' | sed 's/^90$$/90a/'))
 CUDA_ARCHS ?= $(or $(VISIBLE_ARCHS),80 89 90a 100 120)
 # The PTX of sm_80 lets the driver compile for cards that came later.
-GENCODE := $(foreach arch,$(CUDA_ARCHS:sm_%=%),-gencode arch=compute_$(arch),code=sm_$(arch)) \
+GENCODE := $(foreach arch,$(patsubst 90,90a,$(CUDA_ARCHS:sm_%=%)),-gencode arch=compute_$(arch),code=sm_$(arch)) \
 	$(if $(filter 80 sm_80,$(CUDA_ARCHS)),-gencode arch=compute_80$(comma)code=compute_80)
 NVCCFLAGS ?= -O3 -lineinfo
 BATON_NVCCFLAGS := -std=c++17 $(GENCODE) -Werror all-warnings -Xcompiler -Wall,-Wextra,-Werror,-Wno-missing-field-initializers

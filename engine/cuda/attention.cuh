@@ -27,6 +27,7 @@ struct KvPiece<KV_F16> {
     }
 
     __device__ uint32_t pair(int i) const { return (&halves[i / 4].x)[i % 4]; }
+    __device__ uint4 eight(int i) const { return halves[i]; }
 };
 
 template <>
@@ -43,10 +44,13 @@ struct KvPiece<KV_Q8> {
     __device__ uint32_t pair(int i) const {
         return pair_mul(bytes_to_pair((&codes.x)[i / 2] ^ 0x80808080, i % 2), pair_spread(scale, 0));
     }
+
+    __device__ uint4 eight(int i) const { return {pair(4 * i), pair(4 * i + 1), pair(4 * i + 2), pair(4 * i + 3)}; }
 };
 
-__device__ inline const float *gate_of(const AttentionJob &job, size_t row, int head) {
-    return job.projection + row * job.stride + (2 * head + 1) * HEAD_SIZE;
+template <int COUNT>
+__device__ inline float4 load_gate(const AttentionJob &job, size_t row, int head, int column) {
+    return load_projected<COUNT>(job.projection, row, (2 * head + 1) * HEAD_SIZE + column);
 }
 
 __device__ inline size_t head_index(const AttentionJob &job, size_t row, int head) {

@@ -25,10 +25,8 @@ struct TileLoader {
     __device__ void store(const Tile &tile) const {
 #pragma unroll
         for (int i = 0; i < 2 * EACH; i++) {
-            int index = i / 2 * THREADS + (int)threadIdx.x, pair = i % 2 * 4;
-            const KvPiece<TYPE> &piece = pieces[i / 2];
-            at<uint4>(tile.chunk(index / PIECES, index % PIECES * 2 + i % 2)) = {
-                piece.pair(pair), piece.pair(pair + 1), piece.pair(pair + 2), piece.pair(pair + 3)};
+            int index = i / 2 * THREADS + (int)threadIdx.x;
+            at<uint4>(tile.chunk(index / PIECES, index % PIECES * 2 + i % 2)) = pieces[i / 2].eight(i % 2);
         }
     }
 };

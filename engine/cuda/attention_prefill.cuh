@@ -23,6 +23,25 @@ struct PairTile {
         return job.queries + head_index(job, row_of(pair), head_of(pair)) * HEAD_SIZE;
     }
 
+    // In batches, so that the gates' loads overlap but fit the registers.
+    __device__ __forceinline__ void write_gated(const PairOutputs &outputs, int half, float scale, int row,
+                                                int head) const {
+        constexpr int BATCH = 16;
+        int column = lane_index() % 4 * 2;
+#pragma unroll
+        for (int first = 0; first < HEAD_SIZE / 8; first += BATCH) {
+            float4 gates[BATCH];
+#pragma unroll
+            for (int i = 0; i < BATCH; i++)
+                gates[i] = load_gate<2>(job, row, head, (first + i) * 8 + column);
+#pragma unroll
+            for (int i = 0; i < BATCH; i++)
+                at<uint32_t>(job.mixed + head_index(job, row, head) * HEAD_SIZE + (first + i) * 8 + column) =
+                    pack_pair(outputs[first + i][2 * half] * scale * sigmoid(gates[i].x),
+                              outputs[first + i][2 * half + 1] * scale * sigmoid(gates[i].y));
+        }
+    }
+
     // The finished, gated result, or a piece for attention_merge.
     __device__ __forceinline__ void write(int own_pair, const PairOutputs &outputs, const float (&largest)[2],
                                           const float (&sums)[2]) const {
@@ -41,15 +60,7 @@ struct PairTile {
                                                                                      outputs[n][2 * half + 1]};
                 continue;
             }
-            float2 gates[HEAD_SIZE / 8];
-#pragma unroll
-            for (int n = 0; n < HEAD_SIZE / 8; n++)
-                gates[n] = at<float2>(gate_of(job, row, head) + n * 8 + column);
-#pragma unroll
-            for (int n = 0; n < HEAD_SIZE / 8; n++)
-                at<uint32_t>(job.mixed + head_index(job, row, head) * HEAD_SIZE + n * 8 + column) =
-                    pack_pair(outputs[n][2 * half] * scale * sigmoid(gates[n].x),
-                              outputs[n][2 * half + 1] * scale * sigmoid(gates[n].y));
+            write_gated(outputs, half, scale, row, head);
         }
     }
 };

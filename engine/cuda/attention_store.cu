@@ -47,9 +47,9 @@ static __device__ void store_codes(uint8_t *row, const float (&values)[EACH]) {
         at<Half>(row + HEAD_SIZE + lane_index() / GROUP_LANES * 2) = (Half)half;
 }
 
-static __device__ void load_own(float (&values)[EACH], const float *vector) {
-    at<float4>(values) = at<float4>(vector + lane_index() * EACH);
-    at<float4>(values + 4) = at<float4>(vector + lane_index() * EACH + 4);
+static __device__ void load_own(float (&values)[EACH], const Projected &from, size_t row, int column) {
+    at<float4>(values) = load_projected(from, row, column + lane_index() * EACH);
+    at<float4>(values + 4) = load_projected(from, row, column + lane_index() * EACH + 4);
 }
 
 // A warp for each query, key and value head of each row.
@@ -60,12 +60,12 @@ static __global__ void __launch_bounds__(STORE_WARPS *WARP) attention_store(KERN
     int head = (int)blockIdx.y * STORE_WARPS + warp_index(), kv_head = head - job.query_heads;
     alignas(16) float values[EACH];
     alignas(16) float weights[EACH];
-    load_own(weights, kv_head < 0 ? job.q_norm : job.k_norm);
+    load_own(weights, {kv_head < 0 ? job.q_norm : job.k_norm}, 0, 0);
     uint8_t *stored = kv_row(job, row.table, row.position, max(kv_head, 0));
     await_earlier_kernels();
     if (kv_head >= 2 * job.kv_heads)
         return;
-    load_own(values, job.projection + index * job.stride + (head + min(head, job.query_heads)) * HEAD_SIZE);
+    load_own(values, job.projection, index, (head + min(head, job.query_heads)) * HEAD_SIZE);
     if (kv_head < job.kv_heads)
         norm_and_rotate(values, weights, job.rotations + index * ROTARY_SIZE, job.epsilon);
     if (kv_head < 0)
@@ -95,7 +95,7 @@ static __global__ void __launch_bounds__(MERGE_WARPS *WARP) attention_merge(KERN
     await_earlier_kernels();
     if (row.partial_count == 0)
         return;
-    float4 gate = at<float4>(gate_of(job, blockIdx.x, head) + column);
+    float4 gate = load_gate<4>(job, blockIdx.x, head, column);
     Merged merged;
     for (int first = warp_index(); first < row.partial_count; first += TOGETHER * warps) {
         float4 values[TOGETHER];

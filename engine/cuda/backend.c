@@ -40,6 +40,7 @@ static bool choose_device(int number, Queue *queue, Error *error) {
                          "cuda:%d is sm_%d%d, and Baton needs sm_80 or later; use --device cpu", number, major, minor);
     int architecture = kernels_architecture();
     queue->overlaps = architecture >= 90;
+    queue->is_hopper = architecture == 90;
     return architecture ||
            error_set(error, ERROR_UNAVAILABLE, "this build has no kernels for cuda:%d; rebuild with CUDA_ARCHS=%d%d",
                      number, major, minor);

@@ -102,6 +102,29 @@ __device__ inline uint2 pack_four(float4 a) {
     return {pack_pair(a.x, a.y), pack_pair(a.z, a.w)};
 }
 
+__device__ inline float4 unpack_four(uint2 pairs) {
+    float2 low = unpack_pair(pairs.x), high = unpack_pair(pairs.y);
+    return {low.x, low.y, high.x, high.y};
+}
+
+__device__ inline float4 unpack_wide_four(uint2 pairs) {
+    return {__uint_as_float(pairs.x << 16), __uint_as_float(pairs.x & 0xffff0000), __uint_as_float(pairs.y << 16),
+            __uint_as_float(pairs.y & 0xffff0000)};
+}
+
+// COUNT is 1, 2 or 4. The values come in a vector's first fields.
+template <int COUNT = 4>
+__device__ inline float4 load_projected(const Projected &projection, size_t row, int column) {
+    size_t index = row * projection.stride + column;
+    const auto *halves = static_cast<const Half *>(projection.values) + index;
+    const auto *floats = static_cast<const float *>(projection.values) + index;
+    if constexpr (COUNT == 4)
+        return projection.halves ? unpack_four(at<uint2>(halves)) : at<float4>(floats);
+    if (projection.halves)
+        return unpack_four({COUNT == 2 ? at<uint32_t>(halves) : *halves, 0});
+    return {floats[0], floats[COUNT - 1], 0, 0};
+}
+
 __device__ inline float sigmoid(float x) {
     return __fdividef(1, 1 + fast_exp2(-LOG2_E * x));
 }

@@ -209,4 +209,5 @@ __host__ __device__ __forceinline__ void with_format(Format format, Visit visit)
     case FORMAT_F32:
         return visit(FormatTag<UnitFloat<2>>());
     }
+    __builtin_unreachable();
 }

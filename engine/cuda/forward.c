@@ -11,6 +11,7 @@ enum {
     MATVEC_ROWS = 16,         // up to here, reading weights again for each tile beats the pipeline of a GEMM
     MATVEC_ROUTER_ROWS = 128, // the same for the router and the shared expert, which are small
     MATVEC_EXPERT_TOKENS = 6, // on average
+    F32_PROJECTION_ROWS = 128,
     PREFETCH_BYTES = 12 << 20,
 };
 
@@ -80,11 +81,14 @@ static void norm_and_multiply(Step *step, const float *weights, Tap residual_tap
 }
 
 // Returns the width of the outputs together.
-static int add_projection(const Step *step, ProductSet *set, const Projection *projection, Partials output) {
+static int add_projection(const Step *step, ProductSet *set, const Projection *projection, Partials output,
+                          bool halves) {
     int width = 0;
     for (int i = 0; i < projection->count; i++) {
-        set->products[set->count] = (Product){projection->matrices[i], step->space->normed, .output = output};
-        set->products[set->count++].output.values += width;
+        Product *product = &set->products[set->count++];
+        *product =
+            (Product){projection->matrices[i], step->space->normed, .kind = halves ? OUTPUT_F16 : OUTPUT_STORE, output};
+        product->output.values += halves ? width / 2 : width;
         width += projection->matrices[i].rows;
     }
     return width;
@@ -103,6 +107,11 @@ static Product into_residual(Step *step, const Matrix *matrix, const Half *input
     return product;
 }
 
+static Projected projected(const Step *step) {
+    return (Projected){step->space->projection.values, step->space->projection.stride,
+                       step->counts.rows > F32_PROJECTION_ROWS};
+}
+
 static void mix_gdn(const Step *step, const DeviceLayer *weights, int index) {
     const Shape *shape = step->shape;
     const Workspace *space = step->space;
@@ -114,8 +123,7 @@ static void mix_gdn(const Step *step, const DeviceLayer *weights, int index) {
         .a = weights->a,
         .dt_bias = weights->dt_bias,
         .norm = weights->gdn_norm,
-        .projection = space->projection.values,
-        .stride = space->projection.stride,
+        .projection = projected(step),
         .matrices = step->device->states + state_matrix_offset(shape, index),
         .histories = step->device->states + state_conv_offset(shape, index),
         .state_floats = step->engine->plan.state_bytes / sizeof(float),
@@ -144,8 +152,7 @@ static void mix_attention(const Step *step, const DeviceLayer *weights, int inde
         .kv_type = plan->kv_type,
         .q_norm = weights->q_norm,
         .k_norm = weights->k_norm,
-        .projection = space->projection.values,
-        .stride = space->projection.stride,
+        .projection = projected(step),
         .rotations = space->rotations,
         .kv = step->device->kv + kv_layer_offset(step->shape, plan->kv_type, index),
         .token_bytes = plan->token_bytes,
@@ -162,7 +169,8 @@ static void mix_attention(const Step *step, const DeviceLayer *weights, int inde
         launch_attention_decode(step->queue, &job, step->counts.decode_work);
     job.work = step->tables.prefill_work;
     if (step->counts.prompts)
-        launch_attention_prefill(step->queue, &job, step->counts.prefill_work);
+        (step->queue->is_hopper ? launch_attention_hopper : launch_attention_prefill)(step->queue, &job,
+                                                                                      step->counts.prefill_work);
     if (step->counts.merged_rows)
         launch_attention_merge(step->queue, &job, step->counts.merged_rows);
 }
@@ -171,9 +179,9 @@ static void mix_attention(const Step *step, const DeviceLayer *weights, int inde
 static void run_mixer(Step *step, const Layer *layer, const DeviceLayer *weights, const Matrix *next) {
     const Workspace *space = step->space;
     ProductSet input = {.rows = step->counts.rows}, output = input;
-    int width = add_projection(step, &input, &weights->mixer_input, space->projection);
+    int width = add_projection(step, &input, &weights->mixer_input, space->projection, projected(step).halves);
     norm_and_multiply(step, weights->mixer_norm, TAP_RESIDUAL, &input, MATVEC_ROWS);
-    tap(step, TAP_PROJECTION, (Tapped){space->projection, .columns = width});
+    tap(step, TAP_PROJECTION, (Tapped){space->projection, .columns = width, .halves = projected(step).halves});
     (layer->is_attention ? mix_attention : mix_gdn)(step, weights, layer->mixer_index);
     width = weights->mixer_output.columns;
     tap(step, TAP_MIXED, (Tapped){plain(space->mixed, width), .columns = width, .halves = true});
@@ -213,7 +221,7 @@ static Routing plan_routing(const Step *step, const DeviceFeedForward *experts, 
     routing.experts_used = step->shape->experts_used;
     routing.tile_tokens = step->few || slots <= count * MATVEC_EXPERT_TOKENS
                               ? MATVEC_TOKENS
-                              : gemm_tile_tokens(&experts->up, &experts->down, slots / count);
+                              : gemm_tile_tokens(step->queue, &experts->up, &experts->down, slots / count);
     routing.tile_count = step->few ? slots : MIN(slots, count + slots / routing.tile_tokens);
     return routing;
 }
@@ -228,7 +236,7 @@ static void run_experts(Step *step, const DeviceLayer *weights) {
                   rows <= MATVEC_ROUTER_ROWS ? matvec_splits(step->queue, router)
                                              : MIN(gemm_splits(step->queue, router, rows), ROUTER_SPLITS));
     ProductSet first = {.rows = rows};
-    int width = add_projection(step, &first, &weights->router, logits);
+    int width = add_projection(step, &first, &weights->router, logits, false);
     first.products[first.count++] = up_product(step, shared, space->shared_hidden, false);
     norm_and_multiply(step, weights->ffn_norm, TAP_FFN_RESIDUAL, &first, MATVEC_ROUTER_ROWS);
     tap(step, TAP_ROUTER, (Tapped){logits, .columns = width});
@@ -243,7 +251,7 @@ static void run_experts(Step *step, const DeviceLayer *weights) {
     tap_hidden(step, TAP_EXPERT_HIDDEN, set.products, used, &logits);
 
     set.products[0] = (Product){experts->down,  space->expert_hidden, true,
-                                experts->reach, OUTPUT_STORE,         plain(space->expert_outputs, step->shape->width)};
+                                experts->reach, OUTPUT_BF16,          plain(space->expert_outputs, step->shape->width)};
     set.products[set.count++] = into_residual(step, &shared->down, space->shared_hidden, shared->reach, false);
     if (step->few) {
         launch_combine(step->queue, &(CombineJob){set.products[0], set.products[1], set.routing, space->residual},

@@ -48,14 +48,15 @@ struct Gates {
     float log_decay, beta;
 
     __device__ static Gates of(const GdnJob &job, size_t row, int head, float a, float dt_bias) {
-        const float *alpha = job.projection + row * job.stride + conv_channels(job) + job.value_heads * GDN_HEAD_SIZE;
-        float step = alpha[head] + dt_bias;
-        return {a * (step > 20 ? step : log1pf(expf(step))), sigmoid(alpha[job.value_heads + head])};
+        int column = conv_channels(job) + job.value_heads * GDN_HEAD_SIZE + head;
+        float step = load_projected<1>(job.projection, row, column).x + dt_bias;
+        float beta = load_projected<1>(job.projection, row, column + job.value_heads).x;
+        return {a * (step > 20 ? step : log1pf(expf(step))), sigmoid(beta)};
     }
 };
 
 __device__ inline float4 output_gate(const GdnJob &job, size_t row, int head) {
-    return at<float4>(job.projection + row * job.stride + conv_channels(job) + head * GDN_HEAD_SIZE + lane_index() * 4);
+    return load_projected(job.projection, row, conv_channels(job) + head * GDN_HEAD_SIZE + lane_index() * 4);
 }
 
 __device__ inline void write_mixed(const GdnJob &job, size_t row, int head, float4 output, float4 norm, float4 gate) {

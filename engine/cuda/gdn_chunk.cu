@@ -17,7 +17,7 @@ constexpr int HEAD_TILE_BYTES = TOKENS * HeadTile::ROW_BYTES, SQUARE_BYTES = TOK
 // The convolution's input `token` tokens into a prompt; before its start, the state has it.
 static __device__ float4 conv_input(const GdnJob &job, const Prompt &prompt, int token, int channel) {
     if (token >= 0)
-        return at<float4>(job.projection + (size_t)(prompt.row + token) * job.stride + channel);
+        return load_projected(job.projection, prompt.row + token, channel);
     return prompt.position ? at<float4>(history_of(job, prompt.state, HISTORY + token, channel)) : splat(0);
 }
 
@@ -46,8 +46,7 @@ static __global__ void __launch_bounds__(CONV_THREADS) gdn_convolve(KERNEL_JOB(G
         convolution.past[age] = conv_input(job, prompt, first - HISTORY + age, channel);
 #pragma unroll
     for (int i = 0; i < CONV_TOKENS; i++)
-        inputs[i] =
-            at<float4>(job.projection + (size_t)(prompt.row + first + min(i, count - 1)) * job.stride + channel);
+        inputs[i] = load_projected(job.projection, prompt.row + first + min(i, count - 1), channel);
 #pragma unroll
     for (int i = 0; i < CONV_TOKENS; i++) {
         float4 output = convolution.advance(inputs[i], (int)blockIdx.x < 2 * job.key_heads);
@@ -291,10 +290,10 @@ static __device__ __forceinline__ void scan_chunk(const GdnJob &job, const Chunk
     multiply_lower(deltas, errors, stage.solve);
     multiply_lower(outputs, deltas, stage.scores);
     int stride = job.value_heads * GDN_HEAD_SIZE;
-    float *own_outputs = job.outputs + (size_t)chunk.row * stride + channel;
+    Half *own_outputs = job.outputs + (size_t)chunk.row * stride + channel;
     for_own_columns<TOKENS>([&](int token, int n, int c) {
         if (token < chunk.count)
-            at<float2>(own_outputs + token * stride) = {outputs[n][c], outputs[n][c + 2]};
+            at<uint32_t>(own_outputs + token * stride) = pack_wide_pair(outputs[n][c], outputs[n][c + 2]);
     });
     state.update(stage, deltas);
 }
@@ -340,7 +339,8 @@ static __global__ void __launch_bounds__(FINISH_WARPS *WARP) gdn_finish(KERNEL_J
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
         size_t row = chunk.row + min(first + i, chunk.count - 1);
-        outputs[i] = at<float4>(job.outputs + (row * job.value_heads + head) * GDN_HEAD_SIZE + lane_index() * 4);
+        outputs[i] = unpack_wide_four(
+            at<uint2>(job.outputs + (row * job.value_heads + head) * GDN_HEAD_SIZE + lane_index() * 4));
         gates[i] = output_gate(job, row, head);
     }
 #pragma unroll

@@ -46,8 +46,7 @@ static __global__ void __launch_bounds__(THREADS, 2) gdn_step(KERNEL_JOB(GdnJob)
 
     float4 gate = output_gate(job, index, head);
     if (warp <= VALUE) {
-        vectors[warp][lane] =
-            convolution.advance(at<float4>(job.projection + index * job.stride + channel), warp != VALUE);
+        vectors[warp][lane] = convolution.advance(load_projected(job.projection, index, channel), warp != VALUE);
         writes_history = __shfl_sync(ALL_LANES, writes_history, 0);
 #pragma unroll
         for (int age = 0; age < HISTORY && writes_history; age++) {

@@ -131,15 +131,22 @@ static __global__ void __launch_bounds__(THREADS, ROW_TILES == 1 ? 2 : 1) gemm(K
     });
 }
 
-int gemm_tile_tokens(const Matrix *up, const Matrix *down, int tokens) {
-    return tokens > 96 && up->format != FORMAT_F32 && down->format != FORMAT_F32 ? LARGE_TOKENS : MEDIUM_TOKENS;
+// F32 weights are too bulky for the large tiles.
+int gemm_tile_tokens(const Queue *queue, const Matrix *up, const Matrix *down, int tokens) {
+    if (up->format == FORMAT_F32 || down->format == FORMAT_F32)
+        return MEDIUM_TOKENS;
+    return queue->is_hopper ? HOPPER_GEMM_TOKENS : tokens > 96 ? LARGE_TOKENS : MEDIUM_TOKENS;
 }
 
-// F32 weights are too bulky for the large tile, and a product that cannot fill the card with it gains nothing.
-static bool takes_large_tiles(const Queue *queue, const Matrix &matrix, int rows) {
-    return matrix.format != FORMAT_F32 && rows > MEDIUM_TOKENS &&
-           divide_up(matrix.rows, 2 * WARPS * UNIT_ROWS) * divide_up(rows, LARGE_TOKENS) >=
-               queue->multiprocessors * 2 / 3;
+// A product that cannot fill the card with large tiles gains nothing from them.
+static bool takes_large_tiles(const Queue *queue, const ProductSet *set, const Product &product) {
+    const Matrix &matrix = product.matrix;
+    if (product.routed)
+        return set->routing.tile_tokens > MEDIUM_TOKENS;
+    int tiles = divide_up(matrix.rows, 2 * WARPS * UNIT_ROWS) *
+                divide_up(set->rows, queue->is_hopper ? MEDIUM_TOKENS : LARGE_TOKENS);
+    return matrix.format != FORMAT_F32 && matrix.rows % UNIT_ROWS == 0 && product.output.splits == 1 &&
+           set->rows > MEDIUM_TOKENS && tiles >= queue->multiprocessors * 2 / 3;
 }
 
 int gemm_splits(const Queue *queue, const Matrix *matrix, int rows) {
@@ -164,11 +171,12 @@ void launch_gemm(const Queue *queue, const ProductSet *set) {
     large.count = medium.count = 0;
     for (int i = 0; i < set->count; i++) {
         const Product &product = set->products[i];
-        bool is_large = product.routed ? set->routing.tile_tokens == LARGE_TOKENS
-                                       : takes_large_tiles(queue, product.matrix, set->rows);
-        ProductSet &chosen = is_large ? large : medium;
+        ProductSet &chosen = takes_large_tiles(queue, set, product) ? large : medium;
         chosen.products[chosen.count++] = product;
     }
     launch_with_tile<1, MEDIUM_TOKENS>(queue, medium);
-    launch_with_tile<2, LARGE_TOKENS>(queue, large);
+    if (queue->is_hopper && large.count)
+        launch_gemm_hopper(queue, &large);
+    else
+        launch_with_tile<2, LARGE_TOKENS>(queue, large);
 }

@@ -16,9 +16,13 @@ extern "C" {
 
 typedef uint16_t Half;
 
+// The most shared memory for a block: on every supported card, and on Hopper.
+enum { PORTABLE_SHARED_BYTES = 99 * 1024, HOPPER_SHARED_BYTES = 227 * 1024 };
+
 typedef struct {
     cudaStream_t stream;
     int multiprocessors;
+    bool is_hopper;
     bool overlaps; // a kernel may start, and load its weights, while the one before it still runs
 } Queue;
 
@@ -125,7 +129,7 @@ typedef struct {
     float *residual;
     int width;
     Partials added;
-    const float *expert_outputs; // [row][choice][width], or NULL
+    const Half *expert_outputs;  // bf16: [row][choice][width], or NULL
     const float *expert_weights; // [row][choice, and last that of `added`]
     int experts_used;
     const float *norm;
@@ -158,8 +162,10 @@ void launch_route(const Queue *queue, const Routing *routing, int rows);
 // ---- Matrix products (matvec.cu, gemm.cu, combine.cu) ----
 
 typedef enum {
-    OUTPUT_STORE,  // f32
-    OUTPUT_ADD,    // added to f32
+    OUTPUT_STORE, // f32
+    OUTPUT_ADD,   // added to f32
+    OUTPUT_F16,
+    OUTPUT_BF16,
     OUTPUT_SWIGLU, // rows alternate gate and up; f16, times the hidden scale
 } OutputKind;
 
@@ -194,11 +200,15 @@ typedef struct {
 void launch_matvec(const Queue *queue, const ProductSet *set);
 void launch_gemm(const Queue *queue, const ProductSet *set);
 
+// For launch_gemm(): no F32 weights, no splits, no OUTPUT_ADD, and rows in whole units.
+enum { HOPPER_GEMM_ROWS = 256, HOPPER_GEMM_TOKENS = 160 };
+void launch_gemm_hopper(const Queue *queue, const ProductSet *set);
+
 // How many splits of its columns let a dense product fill the card.
 int matvec_splits(const Queue *queue, const Matrix *matrix);
 int gemm_splits(const Queue *queue, const Matrix *matrix, int rows);
 // The tile size that suits experts with this many tokens each, on average.
-int gemm_tile_tokens(const Matrix *up, const Matrix *down, int tokens);
+int gemm_tile_tokens(const Queue *queue, const Matrix *up, const Matrix *down, int tokens);
 
 // FEW_TOKENS: both down products of a mixture, weighted and added to the residual.
 typedef struct {
@@ -208,6 +218,13 @@ typedef struct {
 } CombineJob;
 
 void launch_combine(const Queue *queue, const CombineJob *job, int rows);
+
+// A mixer's input. Large steps keep it as halves, since for them its traffic counts.
+typedef struct {
+    const void *values;
+    int stride;
+    bool halves;
+} Projected;
 
 // ---- Gated DeltaNet (gdn_step.cu, gdn_chunk.cu) ----
 
@@ -222,8 +239,7 @@ typedef struct {
     int key_heads, value_heads;
     float epsilon;
     const float *conv, *a, *dt_bias, *norm;
-    const float *projection; // [row][qkv | gate | alpha | beta]
-    int stride;
+    Projected projection;        // qkv | gate | alpha | beta
     float *matrices, *histories; // this layer's, in state 0
     size_t state_floats;
     Half *mixed;
@@ -233,7 +249,7 @@ typedef struct {
     const Chunk *chunks;
     Half *convolved;
     ChunkFactors *factors;
-    float *outputs;
+    Half *outputs; // bf16
 } GdnJob;
 
 void launch_gdn_step(const Queue *queue, const GdnJob *job, int rows);
@@ -246,8 +262,7 @@ typedef struct {
     float epsilon;
     KvType kv_type;
     const float *q_norm, *k_norm;
-    const float *projection; // [row][q and gate of each head | k | v]
-    int stride;
+    Projected projection; // q and gate of each head | k | v
     const float *rotations;
     uint8_t *kv; // this layer's, in the first token of block 0
     size_t token_bytes;
@@ -263,6 +278,7 @@ typedef struct {
 void launch_attention_store(const Queue *queue, const AttentionJob *job, int rows);
 void launch_attention_decode(const Queue *queue, const AttentionJob *job, int work_count);
 void launch_attention_prefill(const Queue *queue, const AttentionJob *job, int work_count);
+void launch_attention_hopper(const Queue *queue, const AttentionJob *job, int work_count);
 void launch_attention_merge(const Queue *queue, const AttentionJob *job, int rows);
 
 // ---- Sampling (sample.cu) ----

@@ -39,7 +39,8 @@ static __device__ float4 sum_of_outputs(const NormJob &job, size_t row, int colu
     float4 routed = splat(0);
 #pragma unroll 8
     for (int choice = 0; choice < job.experts_used; choice++)
-        routed = routed + at<float4>(job.expert_outputs + (row * job.experts_used + choice) * job.width + column) *
+        routed = routed + unpack_wide_four(
+                              at<uint2>(job.expert_outputs + (row * job.experts_used + choice) * job.width + column)) *
                               weights[choice];
     return routed + sum * weights[job.experts_used];
 }

@@ -30,8 +30,7 @@ struct BlockPart {
     int product, row_block, split, tile;
     int first_unit, unit_count; // across
 
-    __device__ explicit BlockPart(const ProductJob &job) {
-        int block = (int)blockIdx.x;
+    __device__ explicit BlockPart(const ProductJob &job, int block = (int)blockIdx.x) {
         for (product = 0; block >= job.blocks[product].end;)
             product++;
         block -= product ? job.blocks[product - 1].end : 0;
@@ -87,16 +86,31 @@ struct ResultWriter {
             gain /= scale;
     }
 
-    // The sums of the matrix's rows `row` and `row + 1` for one token.
-    __device__ void write(size_t output_row, int row, float even, float odd) const {
-        size_t start = output_row * product.output.stride;
+    __device__ static constexpr int pair_bytes(OutputKind kind) {
+        return kind == OUTPUT_SWIGLU ? 2 : kind <= OUTPUT_ADD ? 8 : 4;
+    }
+
+    __device__ uint8_t *address(size_t output_row, int row) const {
+        size_t pairs = output_row * (product.output.stride / (product.kind == OUTPUT_SWIGLU ? 1 : 2)) + row / 2;
+        return reinterpret_cast<uint8_t *>(values) + pairs * pair_bytes(product.kind);
+    }
+
+    // The sums of two adjacent rows of the matrix, for one token.
+    __device__ void put(OutputKind kind, uint8_t *to, float even, float odd) const {
         even *= gain, odd *= gain;
-        if (product.kind == OUTPUT_SWIGLU) {
-            reinterpret_cast<Half *>(values)[start + row / 2] = (Half)pack_pair(silu(even) * odd * scale, 0);
-            return;
-        }
-        float2 &pair = at<float2>(values + start + row);
-        pair = product.kind == OUTPUT_ADD ? float2{pair.x + even, pair.y + odd} : float2{even, odd};
+        if (kind == OUTPUT_SWIGLU)
+            at<Half>(to) = (Half)pack_pair(silu(even) * odd * scale, 0);
+        else if (kind == OUTPUT_F16)
+            at<uint32_t>(to) = pack_pair(even, odd);
+        else if (kind == OUTPUT_BF16)
+            at<uint32_t>(to) = pack_wide_pair(even, odd);
+        else
+            at<float2>(to) =
+                kind == OUTPUT_ADD ? float2{at<float2>(to).x + even, at<float2>(to).y + odd} : float2{even, odd};
+    }
+
+    __device__ void write(size_t output_row, int row, float even, float odd) const {
+        put(product.kind, address(output_row, row), even, odd);
     }
 };
 

@@ -7,9 +7,6 @@
 
 #include <cuda_fp16.h>
 
-// The most that every supported card gives a block.
-constexpr int PORTABLE_SHARED_BYTES = 99 * 1024;
-
 template <auto KERNEL, class Job>
 static void launch(const Queue *queue, dim3 grid, int threads, size_t shared_bytes, const Job &job) {
     // Kernels share a multiprocessor only if they divide its memory between L1 and shared in the same way.
@@ -43,10 +40,11 @@ __device__ inline void release_next_kernel() {
 
 // Until this returns, a kernel may read only what no kernel of this step has written, and may write nothing they use.
 static __device__ inline void await_earlier_kernels(const char *name = __builtin_FUNCTION()) {
+    auto place = trace_reserve();
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
-    trace_mark(name);
+    trace_mark(place, name);
 }
 
 // ---- Memory ----
@@ -137,6 +135,13 @@ __device__ inline uint32_t as_pair(__half2 halves) {
 __device__ inline uint32_t pack_pair(float low, float high) {
     uint32_t pair;
     asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+// As bf16.
+__device__ inline uint32_t pack_wide_pair(float low, float high) {
+    uint32_t pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
 }
 

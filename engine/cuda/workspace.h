@@ -14,10 +14,10 @@ typedef struct {
     unsigned *readers;                          // [GDN layer][slot][query and key heads]
     Half *convolved, *queries;
     ChunkFactors *factors;
-    float *gdn_outputs, *partials, *partial_sums;
+    Half *gdn_outputs;
+    float *partials, *partial_sums;
     Routing routing; // only its buffers
-    Half *shared_hidden, *expert_hidden;
-    float *expert_outputs;
+    Half *shared_hidden, *expert_hidden, *expert_outputs;
     Slice *slices;
     TokenHistory *histories;
 } Workspace;

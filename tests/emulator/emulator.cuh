@@ -18,6 +18,9 @@ unsigned char *emulator_dynamic_shared();
 // Waits until `threads` threads have come to barrier `id`.
 void emulator_barrier(int id, int threads);
 
+// Lets every other thread run first.
+void emulator_yield();
+
 // Every lane of the warp gives `size` bytes, and gets all of them, EXCHANGE_BYTES apart, until its next exchange.
 constexpr int EXCHANGE_BYTES = 32;
 const unsigned char *emulator_exchange(const void *own, size_t size);

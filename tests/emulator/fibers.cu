@@ -37,7 +37,8 @@ struct Fiber {
 
 Fiber fibers[MAX_THREADS];
 void *host_stack_pointer;
-std::vector<unsigned> runnable, waiting[NAMED_BARRIERS + MAX_THREADS / LANES];
+std::deque<unsigned> runnable;
+std::vector<unsigned> waiting[NAMED_BARRIERS + MAX_THREADS / LANES];
 unsigned char exchanged[MAX_THREADS / LANES][2][LANES][EXCHANGE_BYTES];
 std::vector<uint4> dynamic_shared;
 const std::function<void()> *running;
@@ -102,6 +103,15 @@ void emulator_barrier(int id, int threads) {
     }
     runnable.insert(runnable.end(), arrived.begin(), arrived.end());
     arrived.clear();
+}
+
+void emulator_yield() {
+    if (runnable.empty()) {
+        fprintf(stderr, "emulator: thread %u of block %u waits for ever\n", threadIdx.x, blockIdx.x);
+        abort();
+    }
+    runnable.push_front(threadIdx.x);
+    run_another();
 }
 
 const unsigned char *emulator_exchange(const void *own, size_t size) {

@@ -1,5 +1,5 @@
 // As much of the CUDA runtime as the back end calls: one card, whose memory is the host's, and whose work is done at
-// once unless a graph is being captured.
+// once unless a graph is being captured. It is an Ampere, or with EMULATE_HOPPER in the environment a Hopper.
 #include "tests/emulator/emulator.cuh"
 
 #include <cstdio>
@@ -42,7 +42,8 @@ CALL(cudaDeviceGetAttribute, (int *value, cudaDeviceAttr attribute, int),
      *value = attribute == cudaDevAttrMultiProcessorCount      ? MULTIPROCESSORS
               : attribute == cudaDevAttrComputeCapabilityMajor ? 8
                                                                : 0)
-CALL(cudaFuncGetAttributes, (cudaFuncAttributes * attributes, const void *), attributes->ptxVersion = 80)
+CALL(cudaFuncGetAttributes, (cudaFuncAttributes * attributes, const void *),
+     attributes->ptxVersion = getenv("EMULATE_HOPPER") ? 90 : 80)
 CALL(cudaMemGetInfo, (size_t * unused, size_t *total), *unused = *total = MEMORY_BYTES)
 
 CALL(cudaMalloc, (void **bytes, size_t size), *bytes = aligned_alloc(256, (size + 255) / 256 * 256))

@@ -9,11 +9,10 @@
 #include <cassert>
 #include <immintrin.h>
 
-constexpr int PORTABLE_SHARED_BYTES = 99 * 1024;
-
 template <auto KERNEL, class Job>
-void launch(const Queue *, dim3 grid, int threads, size_t shared_bytes, const Job &job) {
-    assert(grid.x && grid.y && grid.z && grid.y < 65536 && threads <= 1024 && shared_bytes <= PORTABLE_SHARED_BYTES);
+void launch(const Queue *queue, dim3 grid, int threads, size_t shared_bytes, const Job &job) {
+    assert(grid.x && grid.y && grid.z && grid.y < 65536 && threads <= 1024);
+    assert(shared_bytes <= (queue->is_hopper ? HOPPER_SHARED_BYTES : PORTABLE_SHARED_BYTES));
     emulator_enqueue([=] { emulator_run_grid(grid, threads, shared_bytes, [&] { KERNEL(job); }); });
 }
 
@@ -99,6 +98,11 @@ inline void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1)
 
 inline uint32_t pack_pair(float low, float high) {
     return narrow(_mm_min_ps(_mm_set1_ps(65504), _mm_max_ps(_mm_set1_ps(-65504), __m128{low, high})));
+}
+
+inline uint32_t pack_wide_pair(float low, float high) {
+    auto round = [](uint32_t bits) { return (bits + 0x7fff + (bits >> 16 & 1)) >> 16; };
+    return round(__float_as_uint(low)) | round(__float_as_uint(high)) << 16;
 }
 
 inline float2 unpack_pair(uint32_t pair) {

@@ -7,11 +7,12 @@
 
 #include <sys/param.h>
 
-enum { MAX_EPOCHS = 1024, MAX_EVENTS_IN_REPLY = 8192, FIGURES_INTERVAL_MS = 500 };
+enum { MAX_EPOCHS = 1024, MAX_EVENTS_IN_REPLY = 8192, MAX_TRACES = 4096, FIGURES_INTERVAL_MS = 500 };
 
 typedef struct {
     uint64_t number;
     ARRAY(Node__Event *) events;
+    ARRAY(uint64_t) traces;
     uint64_t confirmed; // events before those
     RpcCall *poll;      // held
     int64_t due_ms;     // to answer it; with none, to end the epoch
@@ -76,7 +77,10 @@ static void answer_poll(Service *service, Epoch *epoch) {
     events.events = epoch->events.items;
     events.last = epoch->confirmed + events.n_events;
     events.load = &load;
+    events.traces = epoch->traces.items;
+    events.n_traces = epoch->traces.count;
     rpc_reply(epoch->poll, &(RpcMessage){&events});
+    epoch->traces.count = 0;
     epoch->poll = NULL;
     epoch->due_ms = now + NODE__LIMIT__EPOCH_TIMEOUT_MS;
 }
@@ -94,6 +98,7 @@ static void confirm_events(Epoch *epoch, size_t count) {
 static void free_events(Epoch *epoch) {
     confirm_events(epoch, epoch->events.count);
     array_free(&epoch->events);
+    array_free(&epoch->traces);
 }
 
 // ---- Calls
@@ -133,6 +138,17 @@ static bool accept_request(Service *service, Request *request, Error *error) {
     return true;
 }
 
+static void pass_trace_on(Service *service, const Node__Generate *generate) {
+    for (size_t i = 0; i < service->epochs.count && generate->has_trace; i++) {
+        Epoch *epoch = &service->epochs.items[i];
+        if (epoch->number == generate->epoch || epoch->traces.count == MAX_TRACES)
+            continue;
+        array_push(&epoch->traces, generate->trace);
+        if (epoch->poll)
+            answer_poll(service, epoch);
+    }
+}
+
 static void on_generate(void *context, RpcCall *call, const RpcMessage *message) {
     Service *service = context;
     Error error;
@@ -146,6 +162,8 @@ static void on_generate(void *context, RpcCall *call, const RpcMessage *message)
         return;
     }
     bool is_accepted = accept_request(service, request, &error);
+    if (is_accepted)
+        pass_trace_on(service, message->header);
     pthread_mutex_unlock(&service->lock);
     if (is_accepted) {
         reply_done(call);
@@ -181,7 +199,7 @@ static void on_poll(void *context, RpcCall *call, const RpcMessage *request) {
         confirm_events(epoch, poll->after - epoch->confirmed);
         epoch->poll = call;
         epoch->due_ms = clock_now_ms() + MIN(poll->wait_ms, NODE__LIMIT__MAX_POLL_WAIT_MS);
-        if (epoch->events.count || poll->wait_ms == 0)
+        if (epoch->events.count || epoch->traces.count || poll->wait_ms == 0)
             answer_poll(service, epoch);
     }
     pthread_mutex_unlock(&service->lock);

@@ -39,8 +39,7 @@ static Stream *find_stream(Fleet *fleet, uint64_t id) {
     return stream;
 }
 
-static void wake_dispatcher(void *context) {
-    Fleet *fleet = context;
+static void wake_dispatcher(Fleet *fleet) {
     if (!TAILQ_EMPTY(&fleet->waiting))
         event_active(fleet->dispatcher, 0, 0);
 }
@@ -231,6 +230,13 @@ static bool on_answered(void *context, uint64_t request, const Error *refusal) {
     return stream;
 }
 
+static void on_polled(void *context, Link *link, const Node__Events *events) {
+    Fleet *fleet = context;
+    for (size_t i = 0; i < events->n_traces; i++)
+        placement_learn(fleet->placement, events->traces[i], &link->candidate);
+    wake_dispatcher(fleet);
+}
+
 static Stream *find_on_link(struct StreamList *bucket, const Link *link) {
     Stream *stream = TAILQ_FIRST(bucket);
     while (stream && stream->link != link)
@@ -318,7 +324,7 @@ Fleet *fleet_open(Loop *loop, Pool *workers, const FleetOptions *options, Error 
                                .lost = on_lost,
                                .event = on_event,
                                .answered = on_answered,
-                               .polled = wake_dispatcher};
+                               .polled = on_polled};
     fleet->failover_wait_ms = options->failover_wait_ms;
     fleet->placement = placement_create(TRACES);
     TAILQ_INIT(&fleet->waiting);

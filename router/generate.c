@@ -47,6 +47,8 @@ void generate_send(const Stream *stream) {
     message.n_stop_tokens = request->ignore_eos ? 0 : tokenizer_stop_tokens(request->offer.model->tokenizer, stops);
     message.max_tokens = (uint32_t)request->max_tokens;
     message.logprobs = request->logprobs;
+    message.has_trace = true;
+    message.trace = prompt->waypoints.items[prompt->waypoints.count - 1].key;
     link_generate(stream->link, &message);
     free(marks);
 }

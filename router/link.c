@@ -90,6 +90,9 @@ static void on_described(Link *link, const Call *call) {
         if (strcmp(link->trouble.message, call->error.message) != 0)
             log_warn("node %s is not ready: %s", link->name, call->error.message);
         link->trouble = call->error;
+        // A connection to a machine that has vanished stays open for many minutes.
+        if (call->error.status == ERROR_UNAVAILABLE && rpc_client_connected(link->client))
+            rpc_client_reconnect(link->client);
         loop_schedule(link->retry, RETRY_MS);
         return;
     }
@@ -161,7 +164,8 @@ void link_close(Link *link) {
 // ---- Polling
 
 static void note_load(Link *link, const Node__Load *load) {
-    int foreign = (int)(load->running + load->waiting) - link->streams;
+    // One less, since the figure may be half a second old: a request that has just ended should turn nobody away.
+    int foreign = (int)(load->running + load->waiting) - link->streams - 1;
     link->foreign_load = foreign > 0 ? foreign : 0;
     link->load = *load;
     link->load.n_figures = 0;
@@ -186,7 +190,7 @@ static void on_polled(Link *link, const Call *call) {
         if (!link->owner->event(link->owner->context, events->events[i]) && !events->events[i]->finish)
             link_cancel(link, events->events[i]->request);
     note_load(link, events->load);
-    link->owner->polled(link->owner->context);
+    link->owner->polled(link->owner->context, link, events);
 }
 
 static void poll_events(Link *link) {

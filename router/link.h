@@ -23,7 +23,7 @@ typedef struct {
     // These two return whether anybody still wants the request; if not, the link cancels it.
     bool (*event)(void *context, const Node__Event *event);
     bool (*answered)(void *context, uint64_t request, const Error *refusal); // NULL when the node took it
-    void (*polled)(void *context);
+    void (*polled)(void *context, Link *link, const Node__Events *events);   // after its events
 } LinkOwner;
 
 typedef struct {

@@ -57,6 +57,11 @@ static Trace *find_trace(const Placement *placement, uint64_t key) {
     return oldest;
 }
 
+static void leave_trace(Placement *placement, uint64_t key, const Candidate *node, int uses) {
+    Trace *trace = find_trace(placement, key);
+    *trace = (Trace){key, node->id, ++placement->turn, uses};
+}
+
 static double arrivals_at(const Candidate *candidate, double now_s) {
     return candidate->arrivals * exp2((candidate->arrivals_s - now_s) / ARRIVAL_HALF_LIFE_S);
 }
@@ -128,10 +133,13 @@ int placement_choose(Placement *placement, const Route *route, Candidate *const 
         candidates[chosen]->arrivals = arrivals_at(candidates[chosen], now_s) + 1;
         candidates[chosen]->arrivals_s = now_s;
     }
-    uint64_t key = route->waypoints[route->waypoint_count - 1].key;
-    int uses = route->waypoint_count > 1 ? TRACE_USES : 1;
-    *find_trace(placement, key) = (Trace){key, candidates[chosen]->id, ++placement->turn, uses};
+    leave_trace(placement, route->waypoints[route->waypoint_count - 1].key, candidates[chosen],
+                route->waypoint_count > 1 ? TRACE_USES : 1);
     return chosen;
+}
+
+void placement_learn(Placement *placement, uint64_t key, const Candidate *node) {
+    leave_trace(placement, key, node, 1);
 }
 
 void placement_welcome(Candidate *newcomer, Candidate *const *others, int count, double now_s) {

@@ -37,5 +37,8 @@ void placement_destroy(Placement *placement);
 // Chooses among `count` candidates, at least one, and returns the index. The caller adds the request to its load.
 int placement_choose(Placement *placement, const Route *route, Candidate *const *candidates, int count, double now_s);
 
+// Another router has placed a request, whose last waypoint had this key, on that node.
+void placement_learn(Placement *placement, uint64_t key, const Candidate *node);
+
 // Call it when a node joins, or it would be given every new conversation until it had caught up with the others.
 void placement_welcome(Candidate *newcomer, Candidate *const *others, int count, double now_s);

@@ -1,16 +1,19 @@
 """Placement, failover and drain."""
 
 import json
+import shutil
+import subprocess
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from cluster import HOST, TINY_MODEL, free_port, wait_until
+from cluster import HOST, PATIENCE_S, TINY_MODEL, free_port, wait_until
 from wire import (
     CHAT,
     ENDLESS,
     Stream,
+    cached,
     chat,
     chat_body,
     content,
@@ -67,6 +70,9 @@ def test_two_routers_agree(cluster):
     wait_for_nodes(other, 3)
     visits = [converse([router, other], [f"Say: {number}", "Say: b", "Say: c"]) for number in range(12)]
     assert all(len(set(visited)) == 1 for visited in visits) and len({visited[0] for visited in visits}) > 1
+    # With one opening for all, the hash names one node. Those that the first router sends elsewhere must be followed.
+    visits = [converse([router, other], ["Begin.", f"Say: {number}"]) for number in range(24)]
+    assert sum(first == second != visits[0][0] for first, second in visits) >= 4
     with ThreadPoolExecutor(8) as pool:
         said = pool.map(lambda number: content(chat([router, other][number % 2], f"Say: {number}")), range(24))
         assert list(said) == [str(number) for number in range(24)]
@@ -219,3 +225,25 @@ def test_an_operator_sees_and_drains_the_fleet(cluster):
     rows = [line.split() for line in cluster.run("status", "--url", router.url).stdout.splitlines()]
     assert [row[:2] for row in rows[1:3]] == [["a", "down"], ["b", "ready"]]
     assert json.loads(cluster.run("status", "--url", router.url, "--json").stdout)["tiers"]["vram"]["requests"] == 1
+
+
+def test_an_admin_makes_nodes_forget(cluster):
+    router = cluster.router(nodes=[cluster.node()])
+    chat(router, "Say: hi")
+    assert router.request("POST", "/admin/forget", {"key": "xyz"}).status == 400
+    assert router.request("POST", "/admin/forget", {"model": "another"}).json() == {"nodes": 0}
+    assert cached(chat(router, "Say: hi")) > 0
+    assert router.request("POST", "/admin/forget", {}).json() == {"nodes": 1}
+    wait_until(lambda: status(router)["nodes"][0]["figures"]["checkpoints"] == 0, "the node to forget")
+    assert cached(chat(router, "Say: hi")) == 0
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_the_status_page_draws_the_fleet(cluster, tmp_path):
+    router = cluster.router(nodes=[cluster.node(name="<b>one")])
+    chat(router, "Say: hi")
+    options = ["--headless", "--no-sandbox", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    options += [f"--user-data-dir={tmp_path}", "--virtual-time-budget=2500", "--dump-dom", router.url]
+    page = subprocess.run(["chromium", *options], capture_output=True, text=True, timeout=PATIENCE_S).stdout
+    assert "1 of 1 nodes ready" in page and "<td>&lt;b&gt;one</td><td>ready</td>" in page
+    assert page.count("<svg") == 4 and '<path d="M' in page

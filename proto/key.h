@@ -60,6 +60,11 @@ static inline bool key_equal(const Key *a, const Key *b) {
     return memcmp(a->bytes, b->bytes, KEY_BYTES) == 0;
 }
 
+// For qsort() and its kin.
+static inline int key_order(const void *a, const void *b) {
+    return memcmp(a, b, KEY_BYTES);
+}
+
 // Eight bytes of it, for where a rare collision does no harm.
 static inline uint64_t key_short(const Key *key) {
     uint64_t value;

@@ -233,8 +233,8 @@ Members *members_open(const char *const *urls, int url_count, const ClusterKey *
                          .url_count = url_count,
                          .connections = connections,
                          .lock = PTHREAD_MUTEX_INITIALIZER,
-                         .closing = PTHREAD_COND_INITIALIZER,
-                         .trouble = {ERROR_UNAVAILABLE, "none has answered"}};
+                         .closing = PTHREAD_COND_INITIALIZER};
+    error_set(&members->trouble, ERROR_UNAVAILABLE, "%s is unreachable", url_count ? urls[0] : "each");
     for (int i = 0; i < url_count; i++)
         (void)snprintf(members->urls[i].text, URL_BYTES, "%s", urls[i]);
     if (key) {

@@ -69,6 +69,13 @@ static void apply_all(Txn *txn, void *context) {
         batch->items[i].apply(txn, &batch->items[i], now_ms);
 }
 
+static bool has_commit(const Jobs *batch) {
+    for (size_t i = 0; i < batch->count; i++)
+        if (batch->items[i].apply == apply_commit)
+            return true;
+    return false;
+}
+
 // Freed pages can be used only two transactions later, and may be scattered, so a write can find the file or the disk
 // full although the bytes fit. The first retry only lets a transaction pass; later ones evict ever more.
 static bool write_batch(Writer *writer, Jobs *batch, uint64_t bytes, Error *error) {
@@ -77,7 +84,7 @@ static bool write_batch(Writer *writer, Jobs *batch, uint64_t bytes, Error *erro
         if (!upkeep_make_room(writer->database, bytes, extra, error))
             return false;
         if (database_write(writer->database, apply_all, batch, false, error))
-            return true;
+            return !has_commit(batch) || database_sync(writer->database, error);
         if (error->status != ERROR_LIMIT)
             return false;
     }

@@ -173,10 +173,6 @@ void checkpoint_delete(Txn *txn, const Key *key) {
     message_free(manifest);
 }
 
-int key_order(const void *a, const void *b) {
-    return memcmp(a, b, KEY_BYTES);
-}
-
 bool checkpoint_is_whole(Txn *txn, const Key *key, const KeyList *bad) {
     Store__Manifest *manifest = checkpoint_get(txn, key);
     bool whole = manifest != NULL;

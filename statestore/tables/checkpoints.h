@@ -28,6 +28,5 @@ void checkpoint_delete(Txn *txn, const Key *key);
 
 // Whether the manifest is readable and names only pieces that are there and not among `bad`, which is sorted.
 bool checkpoint_is_whole(Txn *txn, const Key *key, const KeyList *bad);
-int key_order(const void *a, const void *b);
 // Drops the checkpoints that are not whole, and works out all else again from those that are.
 void checkpoints_rebuild(Txn *txn);

@@ -74,7 +74,7 @@ static int open_tables(Database *database) {
 }
 
 static bool open_file(Database *database, Error *error) {
-    unsigned flags = MDB_NOSUBDIR | MDB_NOTLS | (database->read_only ? MDB_RDONLY : 0);
+    unsigned flags = MDB_NOSUBDIR | MDB_NOTLS | MDB_NOMETASYNC | (database->read_only ? MDB_RDONLY : 0);
     return report(database, mdb_env_create(&database->env), error) &&
            report(database, mdb_env_set_maxdbs(database->env, DATABASE_MAX_TABLES + 1), error) &&
            report(database, mdb_env_set_maxreaders(database->env, MAX_READERS), error) &&
@@ -190,6 +190,10 @@ bool database_write(Database *database, Change *change, void *context, bool may_
         if ((status = remap(database, extra)) == 0)
             status = try_write(database, change, context);
     return report(database, remap(database, 0), error) && report(database, status, error);
+}
+
+bool database_sync(Database *database, Error *error) {
+    return report(database, mdb_env_sync(database->env, 1), error);
 }
 
 static MDB_val *as_value(Bytes bytes, MDB_val *value) {

@@ -40,10 +40,12 @@ bool database_compact(Database *database, Error *error);
 void database_read(Database *database, Txn *txn);
 bool database_read_end(Txn *txn, Error *error);
 
-// Runs `change`, perhaps again, and has its result on disk before it returns. A full file or disk is ERROR_LIMIT.
+// Runs `change`, perhaps again, all or nothing. A full file or disk is ERROR_LIMIT.
 // Deleting takes room too, so what frees room may grow the file by what it needs.
 typedef void Change(Txn *txn, void *context);
 bool database_write(Database *database, Change *change, void *context, bool may_grow, Error *error);
+// A write survives the end of the process at once, and a loss of power after this or the next write.
+bool database_sync(Database *database, Error *error);
 
 Bytes txn_get(Txn *txn, int table, Bytes key);
 // False unless the row is there with exactly this size.

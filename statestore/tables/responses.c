@@ -86,7 +86,7 @@ static void put(Txn *txn, void *context) {
 
 bool responses_put(Database *database, const Key *key, const Store__Response *response, uint64_t quota, Error *error) {
     Putting putting = {key, response, quota};
-    return database_write(database, put, &putting, true, error) &&
+    return database_write(database, put, &putting, true, error) && database_sync(database, error) &&
            (!putting.is_over ||
             error_set(error, ERROR_LIMIT,
                       "the stored responses have reached their quota of %s: delete some, or raise --response-quota",

@@ -167,7 +167,7 @@ static bool remove_step(Txn *txn, void *context) {
 
 bool upkeep_remove(Database *database, const Store__Remove *request, Store__Removed *removed, Error *error) {
     Removing removing = {request, {TABLE_CHECKPOINTS}, {TABLE_RECORDS}};
-    bool ok = run_steps(database, remove_step, &removing, sizeof removing, error);
+    bool ok = run_steps(database, remove_step, &removing, sizeof removing, error) && database_sync(database, error);
     removed->checkpoints = removing.count;
     removed->freed_bytes = removing.freed_bytes;
     return ok;

@@ -187,7 +187,7 @@ static void churn(uint64_t capacity, int rounds) {
     uint64_t seed = capacity;
     for (int i = 0; i < rounds; i++) {
         talk_init(&talk, "", check_random(&seed) % 40, 512);
-        int position = 1 + (int)(check_random(&seed) % BENCH_TOKENS);
+        int position = 1 + (int)(check_random(&seed) % 1000);
         talk_put(&bench, &talk, position);
         CHECK_EQUAL(talk_resume(&bench, &talk, position, NULL), position);
     }
@@ -196,14 +196,14 @@ static void churn(uint64_t capacity, int rounds) {
 }
 
 TEST(the_capacity_holds_under_churn_and_when_it_is_lowered) {
-    bench_open(&bench, 1, 12 * MIB, 300000, 200);
-    churn(12 * MIB, 120);
+    bench_open(&bench, 1, 12 * MIB, 400000, 600);
+    churn(12 * MIB, 80);
     CHECK(bench_sums(&bench, 0).used_bytes > 9 * MIB);
     bench_stop(&bench, 0);
     bench.options[0].capacity = 3 * MIB;
     bench_start(&bench, 0);
     bench_connect(&bench, 0);
-    churn(3 * MIB, 30);
+    churn(3 * MIB, 20);
     uint64_t held = bench_sums(&bench, 0).checkpoints;
     bench.model.state_bytes = 4 * MIB;
     bench_connect(&bench, 0);

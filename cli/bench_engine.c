@@ -206,7 +206,7 @@ Bencher *bench_engine_open(BenchSettings *settings, const BenchRow *rows, size_t
     local->model = engine_options_open_model(&settings->engine, error);
     if (local->model && plan_streams(local, &settings->engine.options, rows, row_count, error))
         local->engine = engine_open(local->model, &settings->engine.options, error);
-    if (!local->engine) {
+    if (!local->model || !local->engine) {
         close_local(&local->bencher);
         return NULL;
     }

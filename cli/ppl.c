@@ -66,7 +66,7 @@ static int best_of(const float *values, int count) {
 // The terms q - p add up to nothing over the whole vocabulary. With them, the file's rounding and the tokens below its
 // floor make an error of the second order only. Whatever the model gives those tokens beyond the floor counts in full.
 static double divergence(const float *base, const float *logprobs, int count) {
-    double total = 0, floor = exp(base[best_of(base, count)] - LOGITS_RANGE);
+    double total = 0, floor = expf(base[best_of(base, count)] - LOGITS_RANGE);
     for (int i = 0; i < count; i++)
         if (base[i] > -INFINITY) {
             double gap = (double)logprobs[i] - base[i];

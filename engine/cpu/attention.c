@@ -3,6 +3,8 @@
 #include "engine/cpu/cpu.h"
 #include "engine/model/half.h"
 
+#include <sys/param.h>
+
 // The query heads that share each decoded tile of KV.
 enum { TASK_HEADS = 128 };
 
@@ -20,8 +22,10 @@ static void store_q8_group(const float *values, uint8_t *codes, uint8_t *half) {
         largest = fabsf(values[i]) > largest || isnan(values[i]) ? fabsf(values[i]) : largest;
     half_store(half, largest / 127);
     float scale = half_at(half);
-    for (int i = 0; i < QUANT_GROUP; i++)
-        codes[i] = (uint8_t)(scale > 0 ? (int)fmaxf(-127, fminf(127, rintf(values[i] / scale))) : 0);
+    for (int i = 0; i < QUANT_GROUP; i++) {
+        float code = scale > 0 ? values[i] / scale : 0;
+        codes[i] = (uint8_t)(int)rintf(MAX(-127, MIN(code, 127)));
+    }
 }
 
 static void store_row(KvType type, const float *values, uint8_t *row) {
@@ -101,30 +105,33 @@ static void prepare_task(void *context, size_t row, int thread) {
     store_kv(cpu, row, in, &rotation);
 }
 
-// A task starts at every few tokens of an item and takes them all; the tasks of the rows between do nothing.
-static void attend_task(void *context, size_t task, int thread) {
-    const Cpu *cpu = context;
+// A step of few tokens would leave threads idle, so its groups of heads are cut into parts, though each part then
+// decodes the KV anew.
+static int parts_of_a_group(const Cpu *cpu) {
     const Shape *shape = &cpu->model->shape;
-    size_t kv_heads = (size_t)shape->kv_heads, kv_head = task % kv_heads;
-    size_t row = (size_t)cpu->row_count - 1 - task / kv_heads; // the longest first
+    int parts = parallel_thread_count(cpu->parallel) / (cpu->item_count * shape->kv_heads);
+    int group = shape->query_heads / shape->kv_heads;
+    return cpu->row_count * group > TASK_HEADS ? 1 : MAX(1, MIN(parts, group));
+}
+
+// The query heads from `first` up to `end`, counted through one KV head's group and then through the rows from `row`.
+static void attend_heads(const Cpu *cpu, size_t row, size_t kv_head, int first, int end, float *scratch) {
+    const Shape *shape = &cpu->model->shape;
     const StepItem *item = cpu->rows[row].item;
-    int group = shape->query_heads / shape->kv_heads, index = cpu->rows[row].index, tokens = TASK_HEADS / group;
-    if (index % tokens != 0)
-        return;
-    tokens = item->token_count - index < tokens ? item->token_count - index : tokens;
-    int count = tokens * group, length = item->position + index + tokens;
+    int group = shape->query_heads / shape->kv_heads, position = item->position + cpu->rows[row].index;
     Attention heads[TASK_HEADS];
-    for (int i = 0; i < count; i++)
-        heads[i] = (Attention){.largest = -INFINITY, .length = item->position + index + i / group + 1};
+    for (int i = first; i < end; i++)
+        heads[i] = (Attention){.largest = -INFINITY, .length = position + i / group + 1};
 
     KvTile tile = {.type = cpu->engine.plan.kv_type, .stride = cpu->engine.plan.token_bytes};
-    for (; tile.position < length; tile.position += KV_TILE) {
+    const float *queries = queries_at(cpu, row, kv_head) + (size_t)first * HEAD_SIZE;
+    for (int length = position + (end - 1) / group + 1; tile.position < length; tile.position += KV_TILE) {
         tile.keys = kv_at(cpu, item, tile.position) + kv_head * kv_row_bytes(tile.type);
-        tile.values = tile.keys + kv_heads * kv_row_bytes(tile.type);
-        tile.count = length - tile.position < KV_TILE ? length - tile.position : KV_TILE;
-        cpu->kernels->attend(&tile, queries_at(cpu, row, kv_head), heads, count, cpu_scratch(cpu, thread));
+        tile.values = tile.keys + (size_t)shape->kv_heads * kv_row_bytes(tile.type);
+        tile.count = MIN(length - tile.position, KV_TILE);
+        cpu->kernels->attend(&tile, queries, heads + first, end - first, scratch);
     }
-    for (int i = 0; i < count; i++) {
+    for (int i = first; i < end; i++) {
         size_t token = row + (size_t)(i / group), head = kv_head * (size_t)group + (size_t)(i % group);
         const float *gate =
             cpu->projection + token * (size_t)attention_projection_width(shape) + (2 * head + 1) * HEAD_SIZE;
@@ -135,11 +142,26 @@ static void attend_task(void *context, size_t task, int thread) {
     }
 }
 
+// A task starts at every few tokens of an item and takes them all; the tasks of the rows between do nothing.
+static void attend_task(void *context, size_t task, int thread) {
+    const Cpu *cpu = context;
+    const Shape *shape = &cpu->model->shape;
+    int parts = parts_of_a_group(cpu), part = (int)task % parts, kv_head = (int)task / parts % shape->kv_heads;
+    int row = cpu->row_count - 1 - (int)task / parts / shape->kv_heads; // the longest first
+    int group = shape->query_heads / shape->kv_heads, index = cpu->rows[row].index, tokens = TASK_HEADS / group;
+    int count = MIN(cpu->rows[row].item->token_count - index, tokens) * group;
+    if (index % tokens == 0)
+        attend_heads(cpu, (size_t)row, (size_t)kv_head, count * part / parts, count * (part + 1) / parts,
+                     cpu_scratch(cpu, thread));
+}
+
 void cpu_attention(Cpu *cpu) {
     const Layer *layer = cpu->layer;
     const Tensor *tensors[] = {&layer->attention.q, &layer->attention.k, &layer->attention.v};
     int width = cpu_project(cpu, tensors, 3, cpu->projection);
     cpu_tap(cpu, TAP_PROJECTION, cpu->projection, cpu->row_count, width);
     parallel_for(cpu->parallel, (size_t)cpu->row_count, prepare_task, cpu);
-    parallel_for(cpu->parallel, (size_t)cpu->row_count * (size_t)cpu->model->shape.kv_heads, attend_task, cpu);
+    parallel_for(cpu->parallel,
+                 (size_t)cpu->row_count * (size_t)cpu->model->shape.kv_heads * (size_t)parts_of_a_group(cpu),
+                 attend_task, cpu);
 }

@@ -2,6 +2,7 @@
 #include "engine/cpu/cpu.h"
 #include "engine/ranking.h"
 
+#include <assert.h>
 #include <float.h>
 
 // Below this, a token adds nothing to a sum of probabilities, even with the whole vocabulary beside it.
@@ -68,6 +69,7 @@ static int keep(float *scores, int count, float least) {
 // The highest score such that it and those above it weigh `wanted`, by number or by mass. A quickselect.
 static float threshold(float *scores, int count, double wanted, bool by_mass) {
     for (uint64_t round = 1;; round++) {
+        assert(count > 0);
         float pivot = scores[mix_bits(round) % (uint64_t)count];
         int at_least = keep(scores, count, pivot), above = keep(scores, at_least, nextafterf(pivot, INFINITY));
         double weight = weight_of(scores, above, by_mass);

@@ -80,7 +80,7 @@ static bool bind_fused(Model *model, int layer, size_t fusion, Bound *bound, Err
         whole.experts = parts[count]->experts;
         whole.rows += parts[count]->rows;
     }
-    bool is_bound = bind(model, &whole, true, bound, error);
+    bool is_bound = bind(model, &whole, true, bound, error) && whole.data;
     for (int i = 0, row = 0; is_bound && i < count; row += parts[i++]->rows)
         is_bound = take_rows(model, &whole, row, parts[i], error);
     return is_bound;

@@ -80,8 +80,8 @@ static bool read_architecture(Keys *keys) {
     if (text_is(kind, "adapter") || text_is(kind, "imatrix"))
         return error_set(keys->error, ERROR_INVALID, "this is an %s, not a model",
                          printable(kind, shown, sizeof shown));
-    keys->architecture = text_is(name, "qwen35") ? "qwen35" : text_is(name, "qwen35moe") ? "qwen35moe" : NULL;
-    return keys->architecture ||
+    keys->architecture = text_is(name, "qwen35moe") ? "qwen35moe" : "qwen35";
+    return text_is(name, keys->architecture) ||
            error_set(keys->error, ERROR_INVALID, "its architecture is \"%s\", and Baton runs only qwen35 and qwen35moe",
                      printable(name, shown, sizeof shown));
 }
@@ -192,7 +192,7 @@ static void read_description(Keys *keys, Model *model) {
 bool model_load(Model *model, const char *path, Error *error) {
     struct ModelStorage *storage = model->storage;
     storage->gguf = gguf_open(path, error);
-    Keys keys = {.gguf = storage->gguf, .error = error};
+    Keys keys = {.gguf = storage->gguf, .architecture = "", .error = error};
     if (!storage->gguf || !read_architecture(&keys))
         return false;
     bool is_attention[MAX_LAYERS];

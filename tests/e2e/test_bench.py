@@ -100,3 +100,24 @@ def test_bench_does_not_report_a_spoilt_row(cluster: Cluster, foreign_url: str, 
 
 def test_bench_says_when_nobody_listens(cluster: Cluster) -> None:
     assert "no answer from" in cluster.run("bench", "--url", f"http://{HOST}:{free_port()}", status=1).stderr
+
+
+def test_bench_measures_a_cluster_and_its_cache_over_a_restart(cluster: Cluster) -> None:
+    server = cluster.serve("--cache-min", 1)
+    sizes = ["-p", 70, "-n", 400, "-d", 0, "--streams", 3, "--stream-depth", 20, "-r", 2]
+    rows = rows_of(cluster, "--url", server.url, *sizes, "--turn", 300, "--rerendered-turn", 300)
+    assert [(name, row["tier"]) for name, row in rows.items()] == [
+        ("pp70", "none"),
+        ("tg400", "none"),
+        ("tg400 x 3 @ d20", "none"),
+        ("turn64 @ d300", "vram"),
+        ("rerendered turn64 @ d300", "vram"),
+    ]
+    assert rows["turn64 @ d300"]["cached_tokens"] >= 296 and rows["rerendered turn64 @ d300"]["cached_tokens"] >= 296
+
+    turn = ["--url", server.url, "--turn", 400, "--seed", 1, "--only-turn"]
+    rows_of(cluster, *turn, "first")
+    server.stop()
+    server.start()
+    row = rows_of(cluster, *turn, "second")["turn64 @ d400"]
+    assert row["tier"] == "store" and row["cached_tokens"] >= 396

@@ -70,8 +70,7 @@ static const Variant variants[] = {
     {"35b-mtp", REAL_WIDTHS ",mtp=1,experts=32,vocabulary=4096", KV_Q8, FOR_QUICK, ALL_MODES, 0.005,
      .drafts = MAX_DRAFTS},
     {"dense-mtp", DENSE, KV_F16, FOR_QUICK, ALL_MODES, 0.005, .drafts = MAX_DRAFTS},
-    // The small embedding that a tied head needs makes rounding show a hundred times as much.
-    {"tied", "seeded:0.8b,layers=4,vocabulary=4096,type=q4_k", KV_Q8, FOR_WEIGHTS, ALL_MODES, 0.05},
+    {"tied", "seeded:0.8b,layers=4,vocabulary=4096,type=q4_k", KV_Q8, FOR_WEIGHTS, ALL_MODES, 0.005},
     {"vocabulary", NARROW ",width=256", KV_Q8, FOR_QUICK, ALL_MODES, 0.005, .sampler_rounds = 8},
     TYPED("f32"),
     TYPED("f16"),

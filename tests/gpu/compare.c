@@ -2,7 +2,7 @@
 
 #include "common/memory.h"
 #include "engine/ranking.h"
-#include "tests/unit/check.h"
+#include "tests/unit/rig.h"
 
 #include <stdio.h>
 

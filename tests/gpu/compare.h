@@ -30,6 +30,5 @@ void compare_samplers(const Pair *pair, int rounds, Scores *scores);
 enum { DRAFT_BATCH = 20, DRAFT_PROMPT_TOKENS = 21 };
 void compare_drafts(const Pair *pair, bool quick, Scores *scores);
 
-bool samples_are_equal(const Sample *a, const Sample *b, int top_count);
 // Allows for rounding in the log-probabilities.
 void compare_sample(Scores *scores, const Sample *actual, const Sample *expected, int top_count);

@@ -15,7 +15,8 @@ static Sampling sampling_for(const Model *model, int number) {
     if (number % 3 == 1)
         sampling.temperature = 0;
     if (number % 3 == 2)
-        sampling = (Sampling){(uint64_t)number, sampling.temperature, 300, 0.98f, 0, 1.5f, 0.5f, 1.25f};
+        sampling =
+            (Sampling){(uint64_t)number, sampling.temperature, 900 * !model->is_seeded, 0.98f, 0, 1.5f, 0.5f, 1.25f};
     return sampling;
 }
 
@@ -90,7 +91,9 @@ static void compare_batch(const Pair *pair, int count, bool is_mixed, int length
             snprintf(message, sizeof message, i % 3 == 1 ? "Count from %d to 200." : "Item %d.\nTell a story.",
                      i * 7 + count);
             replies[side][i].drafts = is_mixed ? (i * 3 + 2) % (MAX_DRAFTS + 1) : MAX_DRAFTS;
-            rig_ask(engine, pair->model, i, message, sampling_for(pair->model, i + 3 * count), &replies[side][i]);
+            // Greedy drafts of seeded weights are all rejected, whatever they are, so they would tell nothing.
+            int number = 3 * count + i + (pair->model->is_seeded && i % 3 == 1);
+            rig_ask(engine, pair->model, i, message, sampling_for(pair->model, number), &replies[side][i]);
         }
         rig_reply(engine, replies[side], count, length, is_mixed ? &prompt : NULL);
         for (int i = 0; i < count; i++) {

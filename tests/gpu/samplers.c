@@ -53,13 +53,6 @@ typedef struct {
     MaskKind mask;
 } Draw;
 
-bool samples_are_equal(const Sample *a, const Sample *b, int top_count) {
-    bool same = a->token == b->token && a->logprob == b->logprob;
-    for (int i = 0; i < top_count; i++)
-        same &= a->top[i].token == b->top[i].token && a->top[i].value == b->top[i].value;
-    return same;
-}
-
 void compare_sample(Scores *scores, const Sample *actual, const Sample *expected, int top_count) {
     for (int i = -1; i < (expected->token < 0 ? 0 : top_count); i++) {
         TokenValue got = i < 0 ? (TokenValue){actual->token, actual->logprob} : actual->top[i];

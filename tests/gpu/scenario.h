@@ -68,7 +68,7 @@ void cast_free(Cast *cast);
 
 // What the sequences have no right to read is filled with NaNs.
 void cast_load(const Cast *cast, const Stock *stock, Stage stage);
-StepItem cast_item(const Cast *cast, int step, int sequence, int numbering);
+StepItem cast_item(const Cast *cast, int step, int index, int numbering);
 Sampling cast_sampling(int sequence);
 // Fills a result for each sequence.
 void cast_step(const Cast *cast, int step, Stage stage, Result *results);

@@ -73,7 +73,8 @@ static void check_same_bits(const char *source, Sampling sampling) {
     for (int i = 0; i < count; i++) {
         void *own_state = rig_read_state(engine, i),
              *own_kv = rig_read_kv(engine, replies[i].blocks, 0, alone.position);
-        CHECK(memcmp(replies[i].samples, alone.samples, sizeof alone.samples) == 0);
+        for (int n = 0; n < LENGTH; n++)
+            CHECK(samples_are_equal(&replies[i].samples[n], &alone.samples[n], sampling.top_logprobs));
         CHECK(memcmp(own_state, state, plan->state_bytes) == 0);
         CHECK(memcmp(own_kv, kv, alone.position * plan->token_bytes) == 0);
         free(own_state);

@@ -125,7 +125,7 @@ static void run_in_pieces(Engine *engine, int32_t *const *tokens, const int32_t 
 static void check_invariance(const char *source, KvType kv_type) {
     Model *model = rig_model(source);
     Engine *alone = rig_engine(model, (EngineOptions){DEVICE_CPU, kv_type, .threads = 1, .drafts = 1});
-    Engine *mixed = rig_engine(model, (EngineOptions){DEVICE_CPU, kv_type, .threads = 3, .drafts = 1});
+    Engine *mixed = rig_engine(model, (EngineOptions){DEVICE_CPU, kv_type, .threads = 5, .drafts = 1});
     const int32_t blocks[SEQUENCES * SEQUENCE_BLOCKS] = {5, 0, 3, 4, 2, 1};
     int32_t *tokens[SEQUENCES];
     Sampling sampling = {.seed = 7, .temperature = 1, .top_p = 1, .repetition_penalty = 1};
@@ -197,7 +197,7 @@ TEST(a_nan_state_loses_only_its_own_sequence) {
 }
 
 static void count_experts(void *context, int layer, Tap tap, float *values, int rows, int columns) {
-    int(*loads)[MAX_EXPERTS] = context, chosen[8];
+    int(*loads)[MAX_EXPERTS] = context, chosen[8] = {0};
     for (int row = 0; tap == TAP_ROUTER && row < rows; row++) {
         rank_largest(values + row * columns, columns - 1, 8, chosen);
         for (int i = 0; i < 8; i++)

@@ -94,6 +94,13 @@ int32_t *rig_blocks(int first, int count) {
     return blocks;
 }
 
+bool samples_are_equal(const Sample *a, const Sample *b, int top_count) {
+    bool same = a->token == b->token && a->logprob == b->logprob;
+    for (int i = 0; i < top_count; i++)
+        same &= a->top[i].token == b->top[i].token && a->top[i].value == b->top[i].value;
+    return same;
+}
+
 void rig_ask(Engine *engine, const Model *model, int number, const char *message, Sampling sampling, Reply *reply) {
     Error error;
     Tokenizer *tokenizer = tokenizer_open(&model->vocabulary, &error);

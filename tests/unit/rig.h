@@ -24,6 +24,8 @@ void *rig_read_kv(Engine *engine, const int32_t *blocks, int first, int end);
 int32_t *rig_tokens(const Model *model, int count, uint64_t seed);
 int32_t *rig_blocks(int first, int count);
 
+bool samples_are_equal(const Sample *a, const Sample *b, int top_count);
+
 enum { REPLY_TOKENS = 160, REPLY_BLOCKS = 2 };
 
 // A sequence that answers one message. Number i uses state i, sampler i and the blocks from REPLY_BLOCKS * i on.

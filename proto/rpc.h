@@ -46,6 +46,10 @@ typedef struct {
     int route_count;
     void *context;
     int max_calls; // awaiting their replies; further requests wait in the network. 0 means 4096
+    // For large replies. nng's REP writes each under the socket's lock, so all connections together move no more than
+    // one core can copy. Its raw mode writes them in parallel, but drops a reply that finds 64 others waiting on its
+    // connection: set this only if no client has that many calls in flight.
+    bool replies_in_parallel;
 } RpcServerOptions;
 
 // Handlers may run before this returns.
@@ -98,6 +102,8 @@ const char *rpc_client_url(const RpcClient *client);
 bool rpc_client_connected(RpcClient *client);
 // Drops the connections, which fails the calls in flight, and dials again: for a peer that has gone silent.
 void rpc_client_reconnect(RpcClient *client);
+// Fails the calls in flight, but for one that is just then moving from sending to receiving.
+void rpc_client_cancel(RpcClient *client);
 
 // The request is copied; NULL is an empty one. The timeout covers waiting for a connection too. `done` may run before
 // this returns, on this thread, so hold no lock that it takes.

@@ -279,6 +279,14 @@ RpcClient *rpc_client_open(const RpcClientOptions *options, Error *error) {
     return client;
 }
 
+void rpc_client_cancel(RpcClient *client) {
+    pthread_mutex_lock(&client->lock);
+    Call *first = client->active ? client->calls : NULL; // the list only grows, and at its head
+    pthread_mutex_unlock(&client->lock);
+    for (Call *call = first; call; call = call->next)
+        nng_aio_cancel(call->aio);
+}
+
 void rpc_client_close(RpcClient *client) {
     if (!client)
         return;
@@ -290,8 +298,7 @@ void rpc_client_close(RpcClient *client) {
         pthread_mutex_unlock(&client->lock);
         if (!active)
             break;
-        for (Call *call = client->calls; call; call = call->next)
-            nng_aio_cancel(call->aio);
+        rpc_client_cancel(client);
     }
     for (Call *call = client->calls; call; call = call->next)
         nng_aio_stop(call->aio);

@@ -40,6 +40,10 @@ struct RpcServer {
 
 static void on_completion(void *argument);
 
+static bool is_raw(const RpcServer *server) {
+    return server->options.replies_in_parallel;
+}
+
 static RpcCall *take_spare(RpcServer *server) {
     RpcCall *call = server->spares;
     if (call) {
@@ -49,7 +53,8 @@ static RpcCall *take_spare(RpcServer *server) {
     if (server->call_count == server->options.max_calls)
         return NULL;
     call = memory_zeroed(1, sizeof *call);
-    if (nng_aio_alloc(&call->aio, on_completion, call) != 0 || nng_ctx_open(&call->context, server->socket) != 0) {
+    if (nng_aio_alloc(&call->aio, on_completion, call) != 0 ||
+        (!is_raw(server) && nng_ctx_open(&call->context, server->socket) != 0)) {
         nng_aio_free(call->aio);
         free(call);
         return NULL;
@@ -68,7 +73,10 @@ static void keep_receiving(RpcServer *server) {
         server->receiving++;
         call->is_sending = false;
         nng_aio_set_timeout(call->aio, NNG_DURATION_INFINITE);
-        nng_ctx_recv(call->context, call->aio);
+        if (is_raw(server))
+            nng_recv_aio(server->socket, call->aio);
+        else
+            nng_ctx_recv(call->context, call->aio);
     }
 }
 
@@ -104,6 +112,8 @@ void rpc_reply_end(RpcCall *call) {
     RpcServer *server = call->server;
     nng_msg *reply = call->reply;
     call->reply = NULL;
+    if (reply && is_raw(server)) // the way back, which a context would remember
+        nng_msg_header_append(reply, nng_msg_header(call->received), nng_msg_header_len(call->received));
     drop_request(call);
     pthread_mutex_lock(&server->lock);
     server->sending++;
@@ -116,7 +126,10 @@ void rpc_reply_end(RpcCall *call) {
     }
     nng_aio_set_msg(call->aio, reply);
     nng_aio_set_timeout(call->aio, SEND_TIMEOUT_MS);
-    nng_ctx_send(call->context, call->aio);
+    if (is_raw(server))
+        nng_send_aio(server->socket, call->aio);
+    else
+        nng_ctx_send(call->context, call->aio);
 }
 
 void rpc_reply_error(RpcCall *call, const Error *error) {
@@ -252,7 +265,7 @@ RpcServer *rpc_server_open(const RpcServerOptions *options, Error *error) {
         return NULL;
     }
     nng_socket socket;
-    if (!frame_socket(nng_rep0_open, &socket, error))
+    if (!frame_socket(options->replies_in_parallel ? nng_rep0_open_raw : nng_rep0_open, &socket, error))
         return NULL;
     RpcServer *server = memory_zeroed(1, sizeof *server);
     *server = (RpcServer){

@@ -1,5 +1,5 @@
 // What nodes and routers ask of the stores: checkpoints, and stored responses. Sharding, replicas, retries and repair
-// are hidden here. Calls block, have deadlines, and may come from any number of threads at once. A store that is known
+// are hidden here. Calls block, have deadlines, and may come from up to 60 threads at once. A store that is known
 // to be down is not waited for. No failure here need cost more than a recomputation.
 #pragma once
 

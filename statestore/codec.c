@@ -25,18 +25,23 @@ bool codec_matches(const Digest *digest, const void *bytes, size_t size) {
     return memcmp(digest->bytes + CHECK_OFFSET, &check, sizeof check) == 0;
 }
 
-// In these two, runs of a constant length and stride are what lets the compiler use vectors.
-static inline void split_by(const uint8_t *restrict bytes, size_t length, size_t stride, uint8_t *restrict plane) {
+// In splitting and joining, runs of a constant length are what lets the compiler use vectors.
+static void split(const uint8_t *restrict bytes, size_t count, size_t length, size_t index, uint8_t *restrict plane) {
     size_t i = 0;
-    for (; i + LANES < length; i += LANES)
+    for (; count == 2 && i + LANES <= length; i += LANES)
         for (size_t lane = 0; lane < LANES; lane++) {
-            uint32_t value = 0;
-            uint16_t half = 0;
-            memcpy(stride == 4 ? (void *)&value : (void *)&half, bytes + (i + lane) * stride, stride);
-            plane[i + lane] = (uint8_t)(value | half);
+            uint16_t value;
+            memcpy(&value, bytes + (i + lane) * sizeof value, sizeof value);
+            plane[i + lane] = (uint8_t)(value >> 8 * index);
+        }
+    for (; count == 4 && i + LANES <= length; i += LANES)
+        for (size_t lane = 0; lane < LANES; lane++) {
+            uint32_t value;
+            memcpy(&value, bytes + (i + lane) * sizeof value, sizeof value);
+            plane[i + lane] = (uint8_t)(value >> 8 * index);
         }
     for (; i < length; i++)
-        plane[i] = bytes[i * stride];
+        plane[i] = bytes[i * count + index];
 }
 
 static inline void join_by(const uint8_t *restrict a, const uint8_t *restrict b, const uint8_t *restrict c,
@@ -90,10 +95,8 @@ void *codec_encode(const void *bytes, size_t size, int value_bytes, size_t *enco
     uint8_t *encoded = memory_alloc(sizeof header + size, 1), *plane = memory_alloc(count > 1 ? length : 0, 1);
     *encoded_size = sizeof header;
     for (size_t i = 0; i < count; i++) {
-        if (count == 2)
-            split_by((const uint8_t *)bytes + i, length, 2, plane);
-        else if (count == 4)
-            split_by((const uint8_t *)bytes + i, length, 4, plane);
+        if (count > 1)
+            split(bytes, count, length, i, plane);
         header.plane_sizes[i] = (uint32_t)pack_plane(zstd, count > 1 ? plane : bytes, length, encoded + *encoded_size);
         *encoded_size += header.plane_sizes[i];
     }

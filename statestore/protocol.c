@@ -3,6 +3,8 @@
 #include "common/memory.h"
 #include "statestore/codec.h"
 
+#include <malloc.h>
+
 const RpcMethod store_hello_method = {100, NULL, &store__hello__descriptor},
                 store_find_method = {101, &store__find__descriptor, &store__found__descriptor},
                 store_commit_method = {102, &store__commit__descriptor, &store__missing__descriptor},
@@ -20,6 +22,11 @@ const RpcMethod store_hello_method = {100, NULL, &store__hello__descriptor},
                 store_put_response_method = {114, &store__response_put__descriptor, NULL};
 
 enum { MAX_PIECES = 32768, MAX_LINEAGE = 1024, MIN_FINGERPRINT_DIGITS = 8 };
+
+void protocol_keep_memory(void) {
+    mallopt(M_MMAP_THRESHOLD, 8 << 20);
+    mallopt(M_TRIM_THRESHOLD, 32 << 20);
+}
 
 void *message_copy(const void *message) {
     const ProtobufCMessage *original = message;

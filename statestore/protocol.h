@@ -14,6 +14,10 @@ extern const RpcMethod store_get_response_method, store_put_response_method;
 
 enum { STORE_MAX_TOKENS = 1 << 22, STORE_MAX_NAME_BYTES = 1024 };
 
+// For a process that moves pieces. Each has a message of its own, and by default malloc hands that memory back to the
+// system at once, only to fault it in again for the next.
+void protocol_keep_memory(void);
+
 // NULL unless the field has a key's length.
 static inline const Key *field_key(ProtobufCBinaryData field) {
     return field.len == KEY_BYTES ? (const Key *)field.data : NULL;

@@ -29,6 +29,7 @@ StoreClient *store_client_open(const StoreClientOptions *options, Error *error) 
     client->members = members;
     client->replicas = options->replicas > 0 ? options->replicas : DEFAULT_REPLICAS;
     if (moves_checkpoints) {
+        protocol_keep_memory();
         size_t buffer_bytes = piece_buffer_bytes(&options->model);
         client->model = options->model;
         client->model.kv_type = string_copy(options->model.kv_type);

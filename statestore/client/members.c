@@ -187,14 +187,19 @@ static void greet(Members *members) {
     answers_free(hellos, count);
 }
 
-static bool has_returned(Members *members) {
+// Notes who has gone, and returns whether someone is back.
+static bool check_connections(Members *members) {
     bool found = false;
     for (int i = 0; i < members->all.count; i++) {
         Member *member = members->all.members[i];
-        if (!rpc_client_connected(member->control))
-            member->is_up = false;
-        else
+        if (rpc_client_connected(member->control)) {
             found = found || (!member->is_up && clock_now_ms() >= members->watches[i].greet_at_ms);
+            continue;
+        }
+        member->is_up = false;
+        // Calls that were not yet sent would wait for a new connection until their deadlines.
+        rpc_client_cancel(member->control);
+        rpc_client_cancel(member->bulk);
     }
     return found;
 }
@@ -216,7 +221,7 @@ static void *watch_members(void *argument) {
             follow_dns(members, false);
             resolved_ms = clock_now_ms();
         }
-        if (has_returned(members) || clock_now_ms() >= greeted_ms + GREET_MS) {
+        if (check_connections(members) || clock_now_ms() >= greeted_ms + GREET_MS) {
             greet(members);
             greeted_ms = clock_now_ms();
         }

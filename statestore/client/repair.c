@@ -46,12 +46,6 @@ static void run_repair(void *argument) {
     client->repair_count--;
 }
 
-static void ignore_answer(void *context, RpcReply *reply, const Error *error) {
-    (void)context, (void)error;
-    if (reply)
-        rpc_reply_free(reply);
-}
-
 // A copy that is no longer at home is left to age, unless it is the only kind there is.
 static void report_use(const Holding *holding, const Roster *homes, bool is_hit) {
     bool is_at_home = false;
@@ -64,8 +58,7 @@ static void report_use(const Holding *holding, const Roster *homes, bool is_hit)
         Member *holder = holding->holders.members[i];
         if (is_at_home && !roster_has(homes, holder))
             continue;
-        rpc_call_start(holder->control, &store_use_method, &(RpcMessage){&use}, TRANSFER_TIMEOUT_MS, ignore_answer,
-                       NULL);
+        member_ask(holder, &store_use_method, &(RpcMessage){&use}, LOOKUP_TIMEOUT_MS, NULL, &(Error){0});
         use.is_hit = false; // so that the stores' hits add up
     }
 }

@@ -121,6 +121,7 @@ static bool prepare(Store *store, const StoreOptions *options, Error *error) {
 }
 
 Store *store_open(const StoreOptions *options, Error *error) {
+    protocol_keep_memory();
     Store *store = memory_zeroed(1, sizeof *store);
     store->shelf.response_quota = options->response_quota;
     store->response_ttl_ms = options->response_ttl_ms;
@@ -130,8 +131,9 @@ Store *store_open(const StoreOptions *options, Error *error) {
         store->readers = pool_create("store-read", READER_THREADS);
         store->responders = pool_create("store-response", RESPONSE_THREADS);
         store->admins = pool_create("store-admin", ADMIN_THREADS);
-        store->server =
-            rpc_server_open(&(RpcServerOptions){options->url, options->key, routes, COUNT_OF(routes), store}, error);
+        store->server = rpc_server_open(&(RpcServerOptions){options->url, options->key, routes, COUNT_OF(routes), store,
+                                                            .replies_in_parallel = true},
+                                        error);
     }
     if (store->server)
         return store;

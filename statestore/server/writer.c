@@ -21,11 +21,12 @@ enum {
 };
 
 typedef struct Job {
-    RpcCall *call;
+    RpcCall *call; // NULL for a use, which is answered at once
     void (*apply)(Txn *txn, struct Job *job, int64_t now_ms);
     uint64_t bytes;
     PieceNumbers missing;
-    bool is_removed;
+    bool is_removed, is_hit;
+    Key used;
 } Job;
 
 typedef ARRAY(Job) Jobs;
@@ -58,8 +59,7 @@ static void apply_commit(Txn *txn, Job *job, int64_t now_ms) {
 }
 
 static void apply_use(Txn *txn, Job *job, int64_t now_ms) {
-    const Store__Use *use = rpc_request(job->call)->header;
-    checkpoint_touch(txn, field_key(use->key), use->is_hit, now_ms);
+    checkpoint_touch(txn, &job->used, job->is_hit, now_ms);
 }
 
 static void apply_all(Txn *txn, void *context) {
@@ -127,6 +127,8 @@ static void flush(void *argument) {
         writer->next_warning_ms = clock_now_ms() + WARNING_GAP_MS;
     }
     for (size_t i = 0; i < batch.count; i++) {
+        if (!batch.items[i].call)
+            continue;
         if (ok)
             answer(&batch.items[i]);
         else
@@ -172,7 +174,11 @@ bool writer_use(Writer *writer, RpcCall *call, Error *error) {
     const Store__Use *use = rpc_request(call)->header;
     if (!field_key(use->key))
         return error_set(error, ERROR_INVALID, "a key is malformed");
-    return enqueue(writer, (Job){call, apply_use}, error);
+    if (!enqueue(writer, (Job){NULL, apply_use, row_cost(0), .is_hit = use->is_hit, .used = *field_key(use->key)},
+                 error))
+        return false;
+    rpc_reply(call, NULL);
+    return true;
 }
 
 Writer *writer_create(Database *database, uint64_t capacity) {

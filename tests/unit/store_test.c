@@ -34,6 +34,8 @@ TEST(the_longest_checkpoint_is_found_at_any_position) {
         CHECK_EQUAL(talk_resume(&bench, &talk, positions[i] - 1, NULL), i ? positions[i - 1] : 0);
     }
     CHECK_EQUAL(talk_resume(&bench, &other, 4096, NULL), 650);
+    talk_put(&bench, &other, 660); // which is written after the uses before it
+    CHECK_EQUAL(bench_sums(&bench, 0).hits, 2 * COUNT_OF(positions));
     bench_close(&bench);
 }
 

@@ -4,6 +4,7 @@
 # make test-gpu     the same for the tests that need a card; MODEL=... runs the end-to-end ones on that model
 # make install      into DESTDIR and PREFIX (/usr/local)
 # make deb          build/baton_VERSION_ARCH.deb
+# make fuzz-NAME    tests/fuzz/NAME_fuzz.c under libFuzzer, for FUZZ_SECONDS=60, seeded from tests/fuzz/NAMEs/
 # make tidy         clang-tidy, on FILES=... or on everything
 #
 # CUDA=0            leave out the GPU back end, even if nvcc is found
@@ -116,6 +117,15 @@ $(BUILD)/%.setting: FORCE
 
 $(BUILD)/tests/unit/%: $(BUILD)/objects/tests/unit/%.c.o $(UNIT_SUPPORT) $(BUILD)/libbaton.a
 	@mkdir -p $(@D) && $(LINK)
+
+$(BUILD)/tests/fuzz/%: $(BUILD)/objects/tests/fuzz/%.c.o $(UNIT_SUPPORT) $(BUILD)/libbaton.a
+	@mkdir -p $(@D) && $(LINK) -fsanitize=fuzzer
+
+# New inputs go to the first folder, under build/.
+fuzz-%:
+	$(MAKE) CC="$(CCACHE) clang" BUILD=build/fuzz SANITIZE=fuzzer-no-link,address,undefined build/fuzz/tests/fuzz/$*_fuzz
+	mkdir -p build/fuzz/$*s && build/fuzz/tests/fuzz/$*_fuzz -artifact_prefix=build/fuzz/ \
+		-max_total_time=$(or $(FUZZ_SECONDS),60) build/fuzz/$*s $(wildcard tests/fuzz/$*s)
 
 $(BUILD)/tests/tools/%: $(BUILD)/objects/tests/tools/%.c.o $(BUILD)/libbaton.a
 	@mkdir -p $(@D) && $(LINK)

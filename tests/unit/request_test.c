@@ -28,6 +28,7 @@ static void mutate(json_object *root, uint64_t *seed) {
                                           "\"\"", "[]",   "{}", "[null]", "\"\\u0000\"", "\"none\""};
     JsonList containers = {0}, values = {0};
     list_containers(root, &containers, &values);
+    CHECK(containers.count && values.count);
     json_object *container = containers.items[check_random(seed) % containers.count];
     json_object *other = values.items[check_random(seed) % values.count];
     json_object *value = json_tokener_parse(check_random(seed) % 2 ? awkward[check_random(seed) % COUNT_OF(awkward)]

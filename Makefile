@@ -97,6 +97,13 @@ $(BUILD)/objects/%.c.o: %.c $(BUILD)/COMPILE.setting | $(GENERATED)
 
 $(call objects,router/api/admin.c): router/api/status.html
 
+# Instrumented, the vector kernels make every test tens of times slower. The portable set has the same body and stays
+# instrumented; unoptimised, it does not take minutes to compile.
+ifdef SANITIZE
+$(BUILD)/objects/engine/cpu/kernels_avx%.c.o: private COMPILE += -fno-sanitize=all
+$(BUILD)/objects/engine/cpu/kernels_portable.c.o: private COMPILE += -O0
+endif
+
 $(BUILD)/objects/%.cu.o: %.cu $(BUILD)/COMPILE_CUDA.setting | $(SETUP)
 	@echo "nvcc $<" && mkdir -p $(@D)
 	@$(COMPILE_CUDA) -MD -MP -MF $(@:.o=.d) -c $< -o $@
@@ -158,6 +165,7 @@ gpu-tests: $(GPU_TESTS)
 test-gpu: $(GPU_TESTS) $(E2E_NEEDS)
 	@[ $(CUDA) = 1 ] || { echo 'make test-gpu needs the CUDA toolkit: put nvcc on the PATH'; false; }
 	@$(call run_each,$(GPU_TESTS))
+	$(if $(MODEL),$(BUILD)/tests/gpu/agreement_test --source '$(MODEL)')
 	$(PYTEST) --device=cuda:0 $(if $(MODEL),--model='$(MODEL)')
 
 run: $(BUILD)/baton

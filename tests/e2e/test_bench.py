@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
 import pytest
-from cluster import HOST, TINY_MODEL, Cluster, free_port
+from cluster import HOST, ROOT, TINY_MODEL, Cluster, free_port
 
 
 def rows_of(cluster: Cluster, *options: object) -> dict[str, Any]:
@@ -121,3 +121,14 @@ def test_bench_measures_a_cluster_and_its_cache_over_a_restart(cluster: Cluster)
     server.start()
     row = rows_of(cluster, *turn, "second")["turn64 @ d400"]
     assert row["tier"] == "store" and row["cached_tokens"] >= 396
+
+
+def test_a_card_gives_the_perplexity_of_the_cpu(cluster: Cluster) -> None:
+    if cluster.device == "cpu":
+        pytest.skip("needs a card")
+    base, common = cluster.directory / "base.bin", ["ppl", "-m", cluster.model, "--json"]
+    text = ["-f", ROOT / "README.md", "--ctx", 64, "--chunks", 8]
+    reference = json.loads(cluster.run(*common, *text, "--device", "cpu", "--save-logits", base).stdout)
+    result = json.loads(cluster.run(*common, "--base-logits", base, "--device", cluster.device).stdout)
+    print(reference, result)
+    assert result["kl"] < 0.05 and result["perplexity"] == pytest.approx(reference["perplexity"], rel=0.05)

@@ -93,15 +93,16 @@ struct DecodeWarp {
     __device__ __forceinline__ void run(int head) {
         int first = work.begin + warp_index() * 16;
         const uint8_t *rows = kv_row(job, work.table, min(first, work.end - 1), kv_head);
-        if (first + lane_index() / 2 < work.end)
-            prefetch_l2(row(rows, first, lane_index() / 2) + lane_index() % 2 * job.kv_heads * Piece::ROW_BYTES,
-                        Piece::ROW_BYTES);
-        await_earlier_kernels("attention_decode");
+        bool is_old = first + 16 + MAX_DRAFTS < work.end; // this step wrote none of these positions
+        if (!is_old)
+            await_earlier_kernels("attention_decode");
         if (first >= work.end)
             return;
-        load_queries(head);
         load_keys(rows, first);
         load_values(rows, first);
+        if (is_old)
+            await_earlier_kernels("attention_decode");
+        load_queries(head);
         for (; first < work.end; first += ATTENTION_SPAN) {
             int next = first + ATTENTION_SPAN;
             rows = kv_row(job, work.table, min(next, work.end - 1), kv_head);

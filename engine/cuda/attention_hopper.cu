@@ -42,7 +42,7 @@ struct HalfStage {
     }
 };
 
-// Keys and values take turns.
+// Keys and values take turns. The users fence what is stored here: this group's fence would wait for its loads.
 template <KvType TYPE>
 static __device__ __forceinline__ void fetch_all(const AttentionJob &job, const PairTile &pairs, Ring &ring) {
     const AttentionWork &work = pairs.work;
@@ -55,10 +55,8 @@ static __device__ __forceinline__ void fetch_all(const AttentionJob &job, const 
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             halves[half].store(ring.stage, half);
-            if (half == 1) {
-                fence_async();
+            if (half == 1)
                 ring.full[ring.stage].arrive();
-            }
             halves[half].load(job, next_rows, half, work.end - 1 - next_first);
         }
         ring.advance();
@@ -87,6 +85,7 @@ static __device__ __forceinline__ void attend(const PairTile &pairs, Ring &ring)
 
     for (int first = pairs.work.begin; first < pairs.work.end; first += POSITIONS) {
         ring.await_full();
+        fence_async();
         uint64_t keys = describe_operand(tile_chunk(QUERY_TILES + ring.stage, 0, 0));
         begin_products();
 #pragma unroll
@@ -105,12 +104,13 @@ static __device__ __forceinline__ void attend(const PairTile &pairs, Ring &ring)
         for (int step = 0; step < POSITIONS / 16; step++)
             results_to_a(weights[step], scores[2 * step], scores[2 * step + 1]);
         ring.await_full();
+        fence_async();
         uint64_t values = describe_operand(tile_chunk(QUERY_TILES + ring.stage, 0, 0), PANEL_BYTES);
         pin(weights), pin(outputs);
         begin_products();
 #pragma unroll
         for (int step = 0; step < POSITIONS / 16; step++)
-            group_product(outputs, weights[step], values + step * SharedTile<64>::ROW_BYTES);
+            group_product_transposed(outputs, weights[step], values + step * SharedTile<64>::ROW_BYTES);
         commit_products();
         await_products<0>();
         pin(outputs);

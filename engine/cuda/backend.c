@@ -1,5 +1,5 @@
 // The CUDA back end: the card's memory, its streams, and a graph for each size of decode step.
-#include "common/memory.h"
+#include "common/array.h"
 #include "engine/cuda/forward.h"
 #include "engine/cuda/status.h"
 
@@ -7,6 +7,11 @@
 #include <sys/param.h>
 
 enum { RESERVE_BYTES = 1 << 30 }; // left to the driver, for kernels and graphs
+
+typedef struct {
+    int decodes, drafts, draft_vocabulary;
+    cudaGraphExec_t ready;
+} Graph;
 
 typedef struct {
     Engine engine;
@@ -18,9 +23,9 @@ typedef struct {
     SamplerSettings *samplers;
     uint8_t *batch; // pinned, like the masks
     uint32_t *masks;
-    cudaGraphExec_t *graphs; // by rows, made on first use
-    int *drawing_items;
-    int draws, item_count;
+    ARRAY(Graph) graphs; // made on first use
+    int *draw_counts;    // of each item in the step
+    int item_count;
 } CudaEngine;
 
 int cuda_device_count(void) {
@@ -56,18 +61,17 @@ static size_t workspace_bytes(const BatchContext *context, const EnginePlan *pla
 static bool cuda_needs(const Model *model, const EngineOptions *options, const EnginePlan *plan, BackendNeeds *needs,
                        Error *error) {
     const Shape *shape = &model->shape;
-    if (shape->gdn_value_heads % 2 || shape->expert_count % 2 || shape->vocabulary_size > MAX_SLICES * SLICE_TOKENS ||
-        shape->experts_used * shape->expert_width + (shape->expert_count ? shape->shared_width : 0) > MAX_HIDDEN)
+    if (shape->gdn_value_heads % 2 || shape->expert_count % 2 || shape->vocabulary_size > MAX_SLICES * SLICE_TOKENS)
         return error_set(error, ERROR_INVALID,
-                         "CUDA needs even numbers of value heads and experts, at most %d tokens in the vocabulary, and "
-                         "at most %d channels in a token's experts; use --device cpu",
-                         MAX_SLICES * SLICE_TOKENS, MAX_HIDDEN);
+                         "CUDA needs even numbers of value heads and experts, and at most %d tokens in the vocabulary; "
+                         "use --device cpu",
+                         MAX_SLICES * SLICE_TOKENS);
     Queue queue = {0};
     size_t unused = 0, total = 0;
     if (!choose_device(options->device, &queue, error) ||
         !cuda_succeeded(cudaMemGetInfo(&unused, &total), "opening the card", error))
         return false;
-    *needs = (BackendNeeds){unused - MIN(unused, RESERVE_BYTES), weights_bytes(model),
+    *needs = (BackendNeeds){unused - MIN(unused, RESERVE_BYTES), weights_bytes(model, plan->drafts),
                             workspace_bytes(&(BatchContext){shape, queue.multiprocessors}, plan)};
     return true;
 }
@@ -90,9 +94,8 @@ static void cuda_close(Engine *engine) {
     cudaSetDevice(cuda->number);
     cudaDeviceSynchronize();
     trace_print_all();
-    for (int rows = 0; rows <= engine->plan.slots; rows++)
-        if (cuda->graphs[rows])
-            cudaGraphExecDestroy(cuda->graphs[rows]);
+    for (size_t i = 0; i < cuda->graphs.count; i++)
+        cudaGraphExecDestroy(cuda->graphs.items[i].ready);
     cudaEventDestroy(cuda->copied);
     cudaStreamDestroy(cuda->device.queue.stream);
     cudaFree(cuda->fixed);
@@ -101,10 +104,11 @@ static void cuda_close(Engine *engine) {
     cudaFreeHost(cuda->batch);
     cudaFreeHost(cuda->masks);
     cudaFreeHost(cuda->device.samples);
+    cudaFreeHost(cuda->device.accepted);
     weights_free(&cuda->device.weights);
     free(cuda->samplers);
-    free(cuda->graphs);
-    free(cuda->drawing_items);
+    array_free(&cuda->graphs);
+    free(cuda->draw_counts);
     free(cuda);
 }
 
@@ -127,7 +131,7 @@ static bool fill_card(CudaEngine *cuda, Error *error) {
     BatchCounts limits = batch_limits(&cuda->context, plan);
     device->space = workspace_take(&arena, cuda->context.shape, plan, &limits);
     cudaMemsetAsync(cuda->fixed, 0, arena.used, device->queue.stream);
-    if (!weights_load(&device->weights, cuda->engine.model, &arena, &device->queue, error))
+    if (!weights_load(&device->weights, cuda->engine.model, plan->drafts, &arena, &device->queue, error))
         return false;
     cudaMalloc((void **)&device->states, plan->state_count * plan->state_bytes);
     return cuda_succeeded(
@@ -135,6 +139,7 @@ static bool fill_card(CudaEngine *cuda, Error *error) {
                "allocating states and KV", error) &&
            (cuda->batch = cuda_host_alloc(batch_tables(&limits, NULL).bytes, error)) &&
            (cuda->masks = cuda_host_alloc(limits.masks * mask_words(&cuda->engine) * sizeof(uint32_t), error)) &&
+           (device->accepted = cuda_host_alloc(limits.decodes * sizeof(int), error)) &&
            (device->samples = cuda_host_alloc(limits.draws * sizeof(Sample), error));
 }
 
@@ -150,8 +155,7 @@ static Engine *cuda_open(const Model *model, const EngineOptions *options, const
         .number = options->device,
         .device.queue = queue,
         .samplers = memory_zeroed(plan->slots, sizeof *cuda->samplers),
-        .graphs = memory_zeroed(plan->slots + 1, sizeof(cudaGraphExec_t)),
-        .drawing_items = memory_zeroed(plan->slots, sizeof *cuda->drawing_items),
+        .draw_counts = memory_zeroed(plan->slots, sizeof *cuda->draw_counts),
     };
     cuda->context = (BatchContext){&model->shape, queue.multiprocessors, cuda->samplers};
     snprintf(cuda->engine.device_name, sizeof cuda->engine.device_name, "%s", properties.name);
@@ -178,45 +182,46 @@ static void cuda_start_sampler(Engine *engine, int sampler, const Sampling *samp
                         cudaMemcpyHostToDevice, step_stream(cuda));
 }
 
-static void launch_graph(CudaEngine *cuda, const BatchCounts *counts) {
-    cudaStream_t stream = cuda->device.queue.stream;
-    cudaGraphExec_t *ready = &cuda->graphs[counts->rows];
-    if (!*ready) {
-        cudaGraph_t graph = NULL;
-        cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed);
-        forward(&cuda->engine, &cuda->device, counts);
-        if (cudaStreamEndCapture(stream, &graph) != cudaSuccess)
-            return;
-        cudaGraphInstantiate(ready, graph, 0);
-        cudaGraphDestroy(graph);
-    }
-    if (*ready)
-        cudaGraphLaunch(*ready, stream);
+// NULL after a failure, which the collect reports.
+static cudaGraphExec_t graph_for(CudaEngine *cuda, const BatchCounts *counts) {
+    Graph wanted = {counts->decodes, counts->passes, counts->draft_vocabulary};
+    for (size_t i = 0; i < cuda->graphs.count; i++)
+        if (memcmp(&cuda->graphs.items[i], &wanted, 3 * sizeof(int)) == 0)
+            return cuda->graphs.items[i].ready;
+    cudaGraph_t graph = NULL;
+    cudaStreamBeginCapture(cuda->device.queue.stream, cudaStreamCaptureModeRelaxed);
+    forward(&cuda->engine, &cuda->device, counts);
+    if (cudaStreamEndCapture(cuda->device.queue.stream, &graph) != cudaSuccess)
+        return NULL;
+    if (cudaGraphInstantiate(&wanted.ready, graph, 0) == cudaSuccess)
+        array_push(&cuda->graphs, wanted);
+    cudaGraphDestroy(graph);
+    return wanted.ready;
+}
+
+static void send(const CudaEngine *cuda, void *to, const void *from, size_t size) {
+    if (size)
+        cudaMemcpyAsync(to, from, size, cudaMemcpyHostToDevice, step_stream(cuda));
 }
 
 static void cuda_submit(Engine *engine, const StepItem *items, int item_count) {
     CudaEngine *cuda = (CudaEngine *)engine;
-    cudaStream_t stream = step_stream(cuda);
     size_t words = mask_words(engine), masked_words = 0;
-    cuda->draws = 0;
     cuda->item_count = item_count;
     for (int i = 0; i < item_count; i++) {
-        if (items[i].sampler < 0)
-            continue;
-        cuda->drawing_items[cuda->draws++] = i;
-        if (items[i].mask) {
+        cuda->draw_counts[i] = items[i].sampler < 0 ? 0 : 1 + items[i].draft_count;
+        if (cuda->draw_counts[i] && items[i].mask) {
             memcpy(cuda->masks + masked_words, items[i].mask, words * sizeof(uint32_t));
             masked_words += words;
         }
     }
-    if (masked_words)
-        cudaMemcpyAsync(cuda->device.space.masks, cuda->masks, masked_words * sizeof(uint32_t), cudaMemcpyHostToDevice,
-                        stream);
+    send(cuda, cuda->device.space.masks, cuda->masks, masked_words * sizeof(uint32_t));
     BatchCounts counts = batch_build(&cuda->context, items, item_count, cuda->batch);
-    cudaMemcpyAsync(cuda->device.space.batch, cuda->batch, batch_tables(&counts, NULL).bytes, cudaMemcpyHostToDevice,
-                    stream);
-    if (!engine->probe && counts.decodes == item_count && counts.draws == item_count)
-        launch_graph(cuda, &counts);
+    send(cuda, cuda->device.space.batch, cuda->batch, batch_tables(&counts, NULL).bytes);
+    bool is_regular = counts.decodes == item_count && counts.draws == item_count * (1 + counts.passes);
+    cudaGraphExec_t graph = is_regular && !engine->probe ? graph_for(cuda, &counts) : NULL;
+    if (graph)
+        cudaGraphLaunch(graph, cuda->device.queue.stream);
     else
         forward(engine, &cuda->device, &counts);
 }
@@ -225,10 +230,11 @@ static bool cuda_collect(Engine *engine, StepResult *results, Error *error) {
     CudaEngine *cuda = (CudaEngine *)engine;
     if (!cuda_succeeded(cudaStreamSynchronize(step_stream(cuda)), "running a step", error))
         return false;
-    for (int i = 0; i < cuda->item_count; i++)
-        results[i].count = 0;
-    for (int draw = 0; draw < cuda->draws; draw++)
-        results[cuda->drawing_items[draw]] = (StepResult){1, {cuda->device.samples[draw]}};
+    const Sample *samples = cuda->device.samples;
+    for (int i = 0; i < cuda->item_count; samples += cuda->draw_counts[i++]) {
+        results[i].count = cuda->draw_counts[i] > 1 ? 1 + cuda->device.accepted[i] : cuda->draw_counts[i];
+        memcpy(results[i].samples, samples, results[i].count * sizeof *samples);
+    }
     return true;
 }
 

@@ -8,6 +8,7 @@ enum {
     DECODE_BLOCKS_PER_MULTIPROCESSOR = 2,
     LEAST_PREFILL_SPAN = 256, // positions that are worth a block of their own
     MAX_PREFILL_SPLITS = 32,
+    PREFILL_PARTIALS = 3072, // pieces of the prompts' rows in one step
 };
 
 static int group_size(const Shape *shape) {
@@ -30,26 +31,40 @@ static int tile_count(const Shape *shape, int tokens) {
 
 BatchCounts batch_limits(const BatchContext *context, const EnginePlan *plan) {
     int tiles = tile_count(context->shape, plan->step_tokens) + plan->slots;
+    int work = decode_work_count(context, plan->slots), each = 1 + plan->drafts;
     return (BatchCounts){
         .rows = plan->step_tokens,
         .decodes = plan->slots,
         .prompts = plan->slots,
         .chunks = MIN(plan->step_tokens, plan->step_tokens / CHUNK_TOKENS + plan->slots * (MAX_CAPTURES + 1)),
-        .draws = plan->slots,
+        .tips = plan->slots * (MAX_CAPTURES + 1),
+        .draws = MIN(plan->step_tokens, plan->slots * each),
         .masks = plan->slots,
-        .decode_work = decode_work_count(context, plan->slots),
-        .prefill_work = tiles + MAX_PARTIALS,
+        .decode_work = work * each,
+        .prefill_work = tiles + PREFILL_PARTIALS,
+        .partials = work * each + PREFILL_PARTIALS,
         .table_entries = plan->slots * howmany(plan->context, BLOCK_TOKENS),
+        .passes = plan->drafts,
+        .pass_work = work,
     };
+}
+
+static PassTables take_pass(Arena *arena, int rows, int draws, int work) {
+    PassTables pass;
+    ARENA_TAKE(arena, pass.rows, rows);
+    ARENA_TAKE(arena, pass.draws, draws);
+    ARENA_TAKE(arena, pass.decode_work, work);
+    return pass;
 }
 
 BatchTables batch_tables(const BatchCounts *counts, uint8_t *base) {
     Arena arena = {base, 0};
-    BatchTables tables;
-    ARENA_TAKE(&arena, tables.rows, counts->rows);
-    ARENA_TAKE(&arena, tables.draws, counts->draws);
+    BatchTables tables = {take_pass(&arena, counts->rows, counts->draws, counts->decode_work)};
+    for (int pass = 0; pass < counts->passes; pass++)
+        tables.passes[pass] = take_pass(&arena, counts->decodes, counts->decodes, counts->pass_work);
+    ARENA_TAKE(&arena, tables.tokens, counts->rows);
     ARENA_TAKE(&arena, tables.drawn_rows, counts->draws);
-    ARENA_TAKE(&arena, tables.decode_work, counts->decode_work);
+    ARENA_TAKE(&arena, tables.tips, counts->tips);
     ARENA_TAKE(&arena, tables.prefill_work, counts->prefill_work);
     ARENA_TAKE(&arena, tables.prompts, counts->prompts);
     ARENA_TAKE(&arena, tables.chunks, counts->chunks);
@@ -60,46 +75,90 @@ BatchTables batch_tables(const BatchCounts *counts, uint8_t *base) {
 
 typedef struct {
     const BatchContext *context;
-    int decode_span;    // positions in one piece of a decode's attention
-    int prefill_splits; // pieces of a prompt's, at most
-    BatchTables tables; // all NULL while counting
+    int decode_spans[MAX_DRAFTS + 1]; // positions in one piece of attention, for a token and each draft after it
+    int prefill_splits;               // pieces of a prompt's, at most
+    BatchTables tables;               // all NULL while counting
     BatchCounts counts;
-    int partials;
+    int pass_work[MAX_DRAFTS]; // so far
 } Builder;
 
+#define PUT(table, index, ...) ((table) ? (void)((table)[index] = (__VA_ARGS__)) : (void)0)
 #define APPEND(builder, table, count, ...)                                                                             \
-    ((builder)->tables.table ? (void)((builder)->tables.table[(builder)->counts.count] = (__VA_ARGS__)) : (void)0,     \
-     (builder)->counts.count++)
+    (PUT((builder)->tables.table, (builder)->counts.count, __VA_ARGS__), (builder)->counts.count++)
 
-static void add_rows(Builder *builder, const StepItem *item, int pieces) {
-    Row row = {.table = builder->counts.table_entries,
-               .state = item->state,
-               .capture = item->capture_count ? item->captures[0].state : -1,
-               .partial_count = pieces};
-    for (int i = 0; i < item->token_count; i++, builder->partials += pieces) {
-        row.token = item->tokens[i];
-        row.position = item->position + i;
-        row.first_partial = builder->partials;
-        APPEND(builder, rows, rows, row);
-    }
-    if (pieces)
-        builder->counts.merged_rows = builder->counts.rows;
-    int blocks = howmany(length_of(item), BLOCK_TOKENS);
-    if (builder->tables.tables)
+// `offset` tokens into the item, whose first row is the builder's next.
+static Row row_of(const Builder *builder, const StepItem *item, int offset) {
+    return (Row){item->position + offset, builder->counts.table_entries, builder->counts.rows + offset,
+                 offset ? -1 : item->state};
+}
+
+static Draw draw_after(const Builder *builder, const StepItem *item, const Row *row, bool is_wanted) {
+    const SamplerSettings *settings = &builder->context->samplers[item->sampler];
+    return (Draw){settings->sampling,
+                  row->position + 1,
+                  settings->has_history ? item->sampler : -1,
+                  -1,
+                  row->token,
+                  item->draft_count ? row->position - item->position : 0,
+                  is_wanted};
+}
+
+static void add_draw(Builder *builder, const StepItem *item, const Row *row) {
+    Draw draw = draw_after(builder, item, row, item->draft_count == 0);
+    draw.mask = item->mask ? builder->counts.masks++ : -1;
+    PUT(builder->tables.drawn_rows, builder->counts.draws, row->token);
+    APPEND(builder, trunk.draws, draws, draw);
+}
+
+static void finish_item(Builder *builder, const StepItem *item) {
+    int blocks = howmany(length_of(item) + item->draft_count, BLOCK_TOKENS);
+    if (builder->tables.tables) {
         memcpy(builder->tables.tables + builder->counts.table_entries, item->blocks, blocks * sizeof *item->blocks);
+        memcpy(builder->tables.tokens + builder->counts.rows, item->tokens, item->token_count * sizeof *item->tokens);
+    }
     builder->counts.table_entries += blocks;
+    builder->counts.rows += item->token_count + item->draft_count;
+}
+
+// Cuts a row's attention into pieces from work[first] on. The pieces' results have the same numbers.
+static int put_decode_row(const PassTables *pass, int index, Row row, int span, int first) {
+    row.first_partial = first;
+    for (int begin = 0; begin <= row.position; begin += span, row.partial_count++)
+        PUT(pass->decode_work, first + row.partial_count,
+            (AttentionWork){index, 1, 0, begin, MIN(begin + span, row.position + 1), row.partial_count, row.table});
+    PUT(pass->rows, index, row);
+    return row.partial_count;
 }
 
 static void add_decode(Builder *builder, const StepItem *item) {
-    int span = builder->decode_span, pieces = howmany(length_of(item), span);
-    AttentionWork work = {.row = builder->counts.rows, .count = 1, .table = builder->counts.table_entries};
-    for (; work.split < pieces; work.split++) {
-        work.begin = work.split * span;
-        work.end = MIN(work.begin + span, length_of(item));
-        APPEND(builder, decode_work, decode_work, work);
+    BatchCounts *counts = &builder->counts;
+    APPEND(builder, tips, tips,
+           (Tip){counts->rows, item->draft_count, item->position, item->state,
+                 item->capture_count ? item->captures[0].state : -1, counts->draws});
+    for (int offset = 0; offset <= item->draft_count; offset++) {
+        Row row = row_of(builder, item, offset);
+        counts->decode_work +=
+            put_decode_row(&builder->tables.trunk, row.token, row, builder->decode_spans[offset], counts->decode_work);
+        if (item->sampler >= 0)
+            add_draw(builder, item, &row);
     }
-    add_rows(builder, item, pieces);
-    builder->counts.decodes++;
+    // An item that wants no more drafts marks time at its last position, whose KV the trunk's h replaces anyway.
+    for (int index = 0; index < counts->passes; index++) {
+        const PassTables *pass = &builder->tables.passes[index];
+        Row row = row_of(builder, item, MIN(index, item->draft_count));
+        builder->pass_work[index] +=
+            put_decode_row(pass, counts->decodes, row, builder->decode_spans[index], builder->pass_work[index]);
+        PUT(pass->draws, counts->decodes,
+            index < item->draft_count ? draw_after(builder, item, &row, true) : (Draw){.history = -1, .mask = -1});
+    }
+    finish_item(builder, item);
+    counts->decodes++;
+    counts->merged_rows = counts->rows;
+    counts->partials = counts->decode_work;
+}
+
+static void add_tip(Builder *builder, int tokens, int state) {
+    APPEND(builder, tips, tips, (Tip){builder->counts.rows + tokens - 1, .state = state, .capture = -1});
 }
 
 static void add_chunks(Builder *builder, const StepItem *item) {
@@ -109,7 +168,10 @@ static void add_chunks(Builder *builder, const StepItem *item) {
         end = MIN(first + CHUNK_TOKENS, capture < last ? capture->tokens : item->token_count);
         int state = capture < last && capture->tokens == end ? capture++->state : -1;
         APPEND(builder, chunks, chunks, (Chunk){prompt.row + first, end - first, builder->counts.prompts, state});
+        if (state >= 0)
+            add_tip(builder, end, state);
     }
+    add_tip(builder, item->token_count, item->state);
     APPEND(builder, prompts, prompts, prompt);
 }
 
@@ -130,45 +192,67 @@ static void add_prompt(Builder *builder, const StepItem *item) {
         }
     }
     add_chunks(builder, item);
-    add_rows(builder, item, pieces > 1 ? pieces : 0);
-}
-
-static void add_draw(Builder *builder, const StepItem *item) {
-    const SamplerSettings *settings = &builder->context->samplers[item->sampler];
-    if (builder->tables.drawn_rows)
-        builder->tables.drawn_rows[builder->counts.draws] = builder->counts.rows - 1;
-    int mask = item->mask ? builder->counts.masks++ : -1;
-    APPEND(builder, draws, draws,
-           (Draw){settings->sampling, length_of(item), settings->has_history ? item->sampler : -1, mask});
-}
-
-static void add_items(Builder *builder, const StepItem *items, int item_count, int decodes) {
-    for (int i = 0; i < item_count; i++) {
-        (i < decodes ? add_decode : add_prompt)(builder, &items[i]);
-        if (items[i].sampler >= 0)
-            add_draw(builder, &items[i]);
+    Row row = {0};
+    for (int offset = 0; offset < item->token_count; offset++) {
+        row = row_of(builder, item, offset);
+        row.first_partial = builder->counts.partials;
+        builder->counts.partials += row.partial_count = pieces > 1 ? pieces : 0;
+        PUT(builder->tables.trunk.rows, row.token, row);
     }
-    while (builder->counts.decode_work < decode_work_count(builder->context, decodes))
-        APPEND(builder, decode_work, decode_work, (AttentionWork){0});
+    if (item->sampler >= 0)
+        add_draw(builder, item, &row);
+    finish_item(builder, item);
+    builder->counts.merged_rows = pieces > 1 ? builder->counts.rows : builder->counts.merged_rows;
+}
+
+// Work that is left over is empty, so that its amount depends only on the numbers of decodes and drafts.
+static void add_items(Builder *builder, const StepItem *items, int item_count, int decodes) {
+    BatchCounts *counts = &builder->counts;
+    for (int i = 0; i < decodes; i++)
+        add_decode(builder, &items[i]);
+    for (int i = decodes; i < item_count; i++)
+        add_prompt(builder, &items[i]);
+    while (counts->decode_work < counts->pass_work * (1 + counts->passes))
+        APPEND(builder, trunk.decode_work, decode_work, (AttentionWork){0});
+    for (int pass = 0; pass < counts->passes; pass++)
+        for (int index = builder->pass_work[pass]; index < counts->pass_work; index++)
+            PUT(builder->tables.passes[pass].decode_work, index, (AttentionWork){0});
+}
+
+// Returns the number of decodes. A draft's pieces are those of a plain step at its position, and so are its bits.
+static int plan_decodes(Builder *builder, const StepItem *items, int item_count) {
+    BatchCounts *counts = &builder->counts;
+    int decodes = 0, vocabulary = builder->context->shape->vocabulary_size;
+    int64_t positions = 0;
+    for (const StepItem *item = items; decodes < item_count && item->token_count == 1; item++, decodes++) {
+        positions += length_of(item);
+        counts->passes = MAX(counts->passes, item->draft_count);
+        if (item->draft_count)
+            counts->draft_vocabulary =
+                MAX(counts->draft_vocabulary,
+                    item->draft_vocabulary ? MIN(item->draft_vocabulary, vocabulary) : vocabulary);
+    }
+    counts->pass_work = decode_work_count(builder->context, decodes);
+    for (int offset = 0; offset <= counts->passes; offset++, positions += decodes)
+        builder->decode_spans[offset] =
+            (int)roundup(howmany(positions, MAX(counts->pass_work - decodes, 1)), ATTENTION_SPAN);
+    return decodes;
+}
+
+static int prefill_splits(const BatchContext *context, const StepItem *prompts, int count) {
+    int tiles = 0, rows = 0;
+    for (int i = 0; i < count; i++) {
+        tiles += tile_count(context->shape, prompts[i].token_count);
+        rows += prompts[i].token_count;
+    }
+    int splits = MIN(context->multiprocessors / MAX(tiles * context->shape->kv_heads, 1), MAX_PREFILL_SPLITS);
+    return MAX(MIN(splits, PREFILL_PARTIALS / MAX(rows, 1)), 1);
 }
 
 BatchCounts batch_build(const BatchContext *context, const StepItem *items, int item_count, uint8_t *base) {
-    int decodes = 0, tiles = 0, prompt_rows = 0;
-    int64_t positions = 0;
-    for (; decodes < item_count && items[decodes].token_count == 1; decodes++)
-        positions += length_of(&items[decodes]);
-    for (int i = decodes; i < item_count; i++) {
-        tiles += tile_count(context->shape, items[i].token_count);
-        prompt_rows += items[i].token_count;
-    }
     Builder builder = {.context = context};
-    int decode_work = decode_work_count(context, decodes);
-    if (decodes)
-        builder.decode_span = (int)roundup(howmany(positions, decode_work - decodes), ATTENTION_SPAN);
-    if (tiles) {
-        int splits = MIN(context->multiprocessors / (tiles * context->shape->kv_heads), MAX_PREFILL_SPLITS);
-        builder.prefill_splits = MAX(MIN(splits, (MAX_PARTIALS - decode_work) / prompt_rows), 1);
-    }
+    int decodes = plan_decodes(&builder, items, item_count);
+    builder.prefill_splits = prefill_splits(context, items + decodes, item_count - decodes);
     Builder counter = builder;
     add_items(&counter, items, item_count, decodes);
     builder.tables = batch_tables(&counter.counts, base);

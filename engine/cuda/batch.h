@@ -4,27 +4,37 @@
 #include "engine/cuda/kernels.h"
 #include "engine/engine.h"
 
-enum { MAX_PARTIALS = 4096 }; // pieces of attention in one step
-
 typedef struct {
     Sampling sampling;
     bool has_history;
 } SamplerSettings;
 
-// The one-token items at a step's start are its decodes; all later items are prompts.
+// The one-token items at a step's start are its decodes; all later items are prompts. Before the trunk runs, the MTP
+// block makes a pass over the decodes for each draft, with a row and a draw for each.
 typedef struct {
-    int rows, decodes, prompts, chunks, draws, masks;
+    int rows, decodes, prompts, chunks, tips, draws, masks;
     int decode_work, prefill_work;
+    int partials;
     int merged_rows; // the first rows, among which are all with attention in pieces
     int table_entries;
+    int passes, pass_work;
+    int draft_vocabulary;
 } BatchCounts;
 
-// When every item decodes and samples, only the number of rows decides the addresses, so one graph serves them all.
 typedef struct {
     Row *rows;
     Draw *draws;
+    AttentionWork *decode_work;
+} PassTables;
+
+// When every item decodes and samples with as many drafts, their number and that one decide the addresses, so one
+// graph serves all such steps.
+typedef struct {
+    PassTables trunk, passes[MAX_DRAFTS];
+    int32_t *tokens;
     int *drawn_rows;
-    AttentionWork *decode_work, *prefill_work;
+    Tip *tips;
+    AttentionWork *prefill_work;
     Prompt *prompts;
     Chunk *chunks;
     int32_t *tables;

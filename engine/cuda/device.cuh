@@ -21,6 +21,11 @@ __device__ inline int warp_index() {
     return (int)threadIdx.x / WARP;
 }
 
+// The same, in a form that the compiler knows to be one for the warp. All lanes must call it.
+__device__ inline int uniform_warp_index() {
+    return __shfl_sync(ALL_LANES, warp_index(), 0);
+}
+
 // Over the lanes that differ only in the bits from LOW up to, but not including, HIGH.
 template <int LOW = 1, int HIGH = WARP>
 __device__ inline float lanes_sum(float value) {
@@ -142,7 +147,7 @@ __device__ inline float4 silu(float4 a) {
 }
 
 __device__ inline float inverse_rms(float squares, int count, float epsilon) {
-    return rsqrtf(squares / (float)count + epsilon);
+    return rsqrtf(__fdividef(squares, (float)count) + epsilon);
 }
 
 // Bytes 2 * which and 2 * which + 1 of a word, each a code plus 128, as a pair of halves.
@@ -161,11 +166,13 @@ struct SharedTile {
     // The whole block starts to copy ROWS rows; those from `count` on are zeros.
     template <int ROWS, int THREADS>
     __device__ void fill(const Half *from, int stride, int count) const {
+        constexpr int TOGETHER = THREADS / CHUNKS;
+        static_assert(TOGETHER % 8 == 0 && ROWS % TOGETHER == 0);
+        int row = (int)threadIdx.x / CHUNKS, index = (int)threadIdx.x % CHUNKS;
+        from += row * stride + index * 8;
 #pragma unroll
-        for (int i = (int)threadIdx.x; i < ROWS * CHUNKS; i += THREADS) {
-            int row = i / CHUNKS, index = i % CHUNKS;
-            copy_async(chunk(row, index), from + (row < count ? row * stride + index * 8 : 0), row < count);
-        }
+        for (int first = 0; first < ROWS; first += TOGETHER)
+            copy_async(chunk(row, index) + first * ROW_BYTES, from + first * stride, first + row < count);
     }
 
     // The a of mma() for the 16x16 values at (row, column).

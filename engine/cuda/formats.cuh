@@ -1,6 +1,8 @@
 // The weight formats in VRAM: how each is packed at load, and unpacked into the a of mma().
 //
-// A matrix is [expert][16 rows][64 columns] of units. Lane (g, t) of a warp holds what it needs of a unit for four
+// A unit is 16 rows by 64 columns. A matrix is [expert][band of 256 rows][64 columns][16 rows], so that a band's
+// units for some columns are one copy; the last band may be lower.
+// Lane (g, t) of a warp holds what it needs of a unit for four
 // steps of 16 columns: in step s, register r is row 2g + r % 2, columns 16s + 8 (r / 2) + 2t and the next. Adjacent
 // rows thus end in one lane, which lets it store both at once, or join a gate with its up. A unit is the lanes' codes,
 // in runs of up to four words so that a warp's loads are dense, then the scales of each g. Codes are the file's own.
@@ -8,6 +10,20 @@
 #pragma once
 
 #include "engine/cuda/device.cuh"
+
+constexpr int BAND_UNITS = BAND_ROWS / (int)UNIT_ROWS;
+
+// A row of units: where one is, and how far on the next one is.
+struct UnitRow {
+    uint8_t *first;
+    int stride;
+
+    __device__ static UnitRow find(const Matrix &matrix, int expert, int down, int across) {
+        int above = down & -BAND_UNITS, height = min(divide_up(matrix.rows, UNIT_ROWS) - above, BAND_UNITS);
+        size_t index = above * (matrix.columns / UNIT_COLUMNS) + across * height + down - above;
+        return {matrix.units + expert * matrix.expert_bytes + index * matrix.unit_bytes, height * matrix.unit_bytes};
+    }
+};
 
 // Rows 2g and 2g + 1 of a unit, on their way in.
 struct RowPair {
@@ -31,9 +47,8 @@ template <int CODE_WORDS, int SCALE_WORDS>
 struct Unit {
     static constexpr int WORDS = CODE_WORDS + SCALE_WORDS, BYTES = (CODE_WORDS * WARP + SCALE_WORDS * 8) * 4;
     static constexpr int PLANES = 1;        // the weight is the sum of this many halves
-    static constexpr float GAIN = 1;        // what products are to be multiplied by
     static constexpr float LARGEST = 65504; // weight
-    uint32_t codes[CODE_WORDS], scales[SCALE_WORDS ? SCALE_WORDS : 1];
+    uint32_t codes[CODE_WORDS], scales[SCALE_WORDS + !SCALE_WORDS];
 
     // Calls move(vector, offset in the unit) for each run of this lane's words.
     template <class Move>
@@ -44,12 +59,6 @@ struct Unit {
         constexpr int REST = CODE_WORDS % 4, DONE = CODE_WORDS - REST;
         run<REST>(codes + DONE, (DONE * WARP + lane * REST) * 4, move);
         run<SCALE_WORDS>(scales, (CODE_WORDS * WARP + lane / 4 * SCALE_WORDS) * 4, move);
-    }
-
-    __device__ void load_global(const uint8_t *unit) {
-        for_each_run(lane_index(), [=](auto vector, int offset) {
-            return load_streaming(reinterpret_cast<const decltype(vector) *>(unit + offset));
-        });
     }
 
     __device__ void load_shared(const uint8_t *unit) {
@@ -210,4 +219,9 @@ __host__ __device__ __forceinline__ void with_format(Format format, Visit visit)
         return visit(FormatTag<UnitFloat<2>>());
     }
     __builtin_unreachable();
+}
+
+// What sums of unpacked weights are to be multiplied by.
+__device__ inline float format_gain(Format format) {
+    return format == FORMAT_FP4 ? UnitFp4::GAIN : 1;
 }

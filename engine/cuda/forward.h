@@ -13,6 +13,7 @@ typedef struct {
     float *states;
     uint8_t *kv;
     Sample *samples; // one for each draw, in mapped host memory
+    int *accepted;   // one for each decode with drafts, likewise
 } Device;
 
 // Launches the step whose tables are in the workspace. It only queues work, unless the engine has a probe.

@@ -14,6 +14,14 @@ __host__ __device__ inline int conv_channels(const GdnJob &job) {
     return conv_heads(job) * GDN_HEAD_SIZE;
 }
 
+__device__ inline float *history_of(const GdnJob &job, int state, int age, int channel) {
+    return job.histories + state * job.state_floats + age * conv_channels(job) + channel;
+}
+
+__device__ inline float *matrix_of(const GdnJob &job, int state, int head) {
+    return job.matrices + state * job.state_floats + head * GDN_HEAD_SIZE * GDN_HEAD_SIZE;
+}
+
 // The causal convolution of four channels, with the inputs that it still needs.
 struct Convolution {
     float4 taps[4]; // of each channel
@@ -25,24 +33,32 @@ struct Convolution {
             taps[i] = at<float4>(job.conv + (channel + i) * CONV_WIDTH);
     }
 
+    __device__ void load_past(const GdnJob &job, int state, int channel, bool exists) {
+#pragma unroll
+        for (int age = 0; age < HISTORY; age++)
+            past[age] = exists ? at<float4>(history_of(job, state, age, channel)) : splat(0);
+    }
+
+    __device__ void store_past(const GdnJob &job, int state, int channel) const {
+#pragma unroll
+        for (int age = 0; age < HISTORY; age++)
+            at<float4>(history_of(job, state, age, channel)) = past[age];
+    }
+
+    __device__ void remember(float4 input) {
+        past[0] = past[1], past[1] = past[2], past[2] = input;
+    }
+
     // Queries and keys come out with length 1.
     __device__ float4 advance(float4 input, bool normalise) {
         float4 output = silu(float4{dot(taps[0], {past[0].x, past[1].x, past[2].x, input.x}),
                                     dot(taps[1], {past[0].y, past[1].y, past[2].y, input.y}),
                                     dot(taps[2], {past[0].z, past[1].z, past[2].z, input.z}),
                                     dot(taps[3], {past[0].w, past[1].w, past[2].w, input.w})});
-        past[0] = past[1], past[1] = past[2], past[2] = input;
+        remember(input);
         return normalise ? output * rsqrtf(lanes_sum(dot(output, output)) + 1e-6f) : output;
     }
 };
-
-__device__ inline float *history_of(const GdnJob &job, int state, int age, int channel) {
-    return job.histories + state * job.state_floats + age * conv_channels(job) + channel;
-}
-
-__device__ inline float *matrix_of(const GdnJob &job, int state, int head) {
-    return job.matrices + state * job.state_floats + head * GDN_HEAD_SIZE * GDN_HEAD_SIZE;
-}
 
 struct Gates {
     float log_decay, beta;
@@ -64,3 +80,9 @@ __device__ inline void write_mixed(const GdnJob &job, size_t row, int head, floa
     at<uint2>(job.mixed + (row * job.value_heads + head) * GDN_HEAD_SIZE + lane_index() * 4) =
         pack_four(output * scale * norm * silu(gate));
 }
+
+__device__ inline const Half *convolved(const GdnJob &job, const Chunk &chunk, int conv_head) {
+    return job.convolved + (size_t)chunk.row * conv_channels(job) + conv_head * GDN_HEAD_SIZE;
+}
+
+void launch_gdn_scan(const Queue *queue, const GdnJob *job, int prompts);

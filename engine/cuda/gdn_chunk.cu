@@ -5,24 +5,22 @@
 //     O = diag(exp G) Q S + (Q K' under the decays) R
 //     S = exp(G_last) S + K' diag(exp(G_last - G)) R
 //
-// Only the scan runs chunk after chunk; the other kernels take all chunks at once. A chunk ends where a state is
+// Only gdn_scan.cu runs chunk after chunk; the kernels here take all chunks at once. A chunk ends where a state is
 // captured, and a short one is padded with zeros.
 #include "engine/cuda/gdn.cuh"
 
 constexpr int TOKENS = CHUNK_TOKENS;
 using HeadTile = SharedTile<GDN_HEAD_SIZE>;
-using SquareTile = SharedTile<TOKENS>;
-constexpr int HEAD_TILE_BYTES = TOKENS * HeadTile::ROW_BYTES, SQUARE_BYTES = TOKENS * SquareTile::ROW_BYTES;
+constexpr int HEAD_TILE_BYTES = TOKENS * HeadTile::ROW_BYTES;
 
-// The convolution's input `token` tokens into a prompt; before its start, the state has it.
-static __device__ float4 conv_input(const GdnJob &job, const Prompt &prompt, int token, int channel) {
-    if (token >= 0)
-        return load_projected(job.projection, prompt.row + token, channel);
-    return prompt.position ? at<float4>(history_of(job, prompt.state, HISTORY + token, channel)) : splat(0);
-}
-
-static __device__ const Half *convolved(const GdnJob &job, const Chunk &chunk, int conv_head) {
-    return job.convolved + (size_t)chunk.row * conv_channels(job) + conv_head * GDN_HEAD_SIZE;
+// The convolution's past when `tokens` of a prompt are consumed. What lies before its start, the state has.
+static __device__ void load_past(Convolution &convolution, const GdnJob &job, const Prompt &prompt, int tokens,
+                                 int channel) {
+    convolution.load_past(job, prompt.state, channel, prompt.position > 0 && tokens < HISTORY);
+#pragma unroll
+    for (int token = tokens - HISTORY; token < tokens; token++)
+        if (token >= 0)
+            convolution.remember(load_projected(job.projection, prompt.row + token, channel));
 }
 
 // ---- Convolution: a block for each head of each chunk, 16 tokens in each warp. Bound by memory. ----
@@ -41,9 +39,7 @@ static __global__ void __launch_bounds__(CONV_THREADS) gdn_convolve(KERNEL_JOB(G
     if (count <= 0)
         return;
     float4 inputs[CONV_TOKENS];
-#pragma unroll
-    for (int age = 0; age < HISTORY; age++)
-        convolution.past[age] = conv_input(job, prompt, first - HISTORY + age, channel);
+    load_past(convolution, job, prompt, first, channel);
 #pragma unroll
     for (int i = 0; i < CONV_TOKENS; i++)
         inputs[i] = load_projected(job.projection, prompt.row + first + min(i, count - 1), channel);
@@ -62,13 +58,9 @@ static __global__ void __launch_bounds__(WARP) gdn_save_history(KERNEL_JOB(GdnJo
     Prompt prompt = job.prompts[blockIdx.y];
     int channel = (int)blockIdx.x * GDN_HEAD_SIZE + lane_index() * 4;
     auto save = [&](int state, int tokens) {
-        float4 past[HISTORY];
-#pragma unroll
-        for (int age = 0; age < HISTORY; age++)
-            past[age] = conv_input(job, prompt, tokens - HISTORY + age, channel);
-#pragma unroll
-        for (int age = 0; age < HISTORY; age++)
-            at<float4>(history_of(job, state, age, channel)) = past[age];
+        Convolution convolution;
+        load_past(convolution, job, prompt, tokens, channel);
+        convolution.store_past(job, state, channel);
     };
     await_earlier_kernels();
     for (int first = 0; first < prompt.chunk_count; first += WARP) {
@@ -169,162 +161,6 @@ static __global__ void __launch_bounds__(SOLVE_THREADS) gdn_solve(KERNEL_JOB(Gdn
         factors.log_decay[threadIdx.x - TOKENS] = log_decay[threadIdx.x - TOKENS];
 }
 
-// ---- Scan: a warp keeps 16 value channels of a head's state in its accumulators, transposed, from the prompt's first
-// chunk to its last, and needs nothing from other warps. Its rows g and g + 8 are channels 2g and 2g + 1. ----
-
-constexpr int SCAN_WARPS = 4, SCAN_THREADS = SCAN_WARPS * WARP, SCAN_BLOCKS = GDN_HEAD_SIZE / 16 / SCAN_WARPS;
-
-struct ScanStage {
-    static constexpr int BYTES = 2 * HEAD_TILE_BYTES + 2 * SQUARE_BYTES + TOKENS * sizeof(float);
-    HeadTile queries, keys;
-    SquareTile solve, scores;
-    float *log_decay;
-
-    __device__ explicit ScanStage(int chunk)
-        : queries{dynamic_shared() + chunk % 2 * BYTES}, keys{queries.bytes + HEAD_TILE_BYTES},
-          solve{keys.bytes + HEAD_TILE_BYTES}, scores{solve.bytes + SQUARE_BYTES},
-          log_decay(reinterpret_cast<float *>(scores.bytes + SQUARE_BYTES)) {}
-
-    __device__ void fetch(const GdnJob &job, const Chunk &chunk, const ChunkFactors &factors, int key_head) const {
-        queries.fill<TOKENS, SCAN_THREADS>(convolved(job, chunk, key_head), conv_channels(job), chunk.count);
-        keys.fill<TOKENS, SCAN_THREADS>(convolved(job, chunk, job.key_heads + key_head), conv_channels(job),
-                                        chunk.count);
-        solve.fill<TOKENS, SCAN_THREADS>(factors.solve, TOKENS, TOKENS);
-        scores.fill<TOKENS, SCAN_THREADS>(factors.scores, TOKENS, TOKENS);
-        if (threadIdx.x < TOKENS / 4)
-            copy_async(log_decay + threadIdx.x * 4, factors.log_decay + threadIdx.x * 4);
-        commit_copies();
-    }
-};
-
-using PerToken = float[TOKENS / 8][4];
-
-// Calls visit(token, index) for each token of a lane: its channels are [index / 2][index % 2] and that plus 2.
-template <int COUNT, class Visit>
-static __device__ __forceinline__ void for_own_columns(Visit visit) {
-#pragma unroll
-    for (int i = 0; i < COUNT / 4; i++)
-        visit(i / 2 * 8 + lane_index() % 4 * 2 + i % 2, i / 2, i % 2);
-}
-
-// out += in (lower triangular factor)'
-static __device__ __forceinline__ void multiply_lower(PerToken &out, const PerToken &in, const SquareTile &factor) {
-#pragma unroll
-    for (int j = 0; j < TOKENS; j += 16) {
-        uint32_t a[4], b[4];
-        results_to_a(a, in[j / 8], in[j / 8 + 1]);
-#pragma unroll
-        for (int i = j; i < TOKENS; i += 16) {
-            factor.load_b(b, i, j);
-            mma_both(out[i / 8], out[i / 8 + 1], a, b);
-        }
-    }
-}
-
-struct ScanState {
-    float values[GDN_HEAD_SIZE / 8][4] = {};
-
-    __device__ void load(const float *matrix) {
-        for_own_columns<GDN_HEAD_SIZE>([&](int key, int n, int c) {
-            float2 pair = at<float2>(matrix + key * GDN_HEAD_SIZE);
-            values[n][c] = pair.x, values[n][c + 2] = pair.y;
-        });
-    }
-
-    __device__ void store(float *matrix) const {
-        for_own_columns<GDN_HEAD_SIZE>([&](int key, int n, int c) {
-            at<float2>(matrix + key * GDN_HEAD_SIZE) = {values[n][c], values[n][c + 2]};
-        });
-    }
-
-    __device__ __forceinline__ void read_with(const ScanStage &stage, PerToken &recalled, PerToken &answered) const {
-#pragma unroll
-        for (int key = 0; key < GDN_HEAD_SIZE; key += 16) {
-            uint32_t a[4], b[4];
-            results_to_a(a, values[key / 8], values[key / 8 + 1]);
-#pragma unroll
-            for (int token = 0; token < TOKENS; token += 16) {
-                stage.keys.load_b(b, token, key);
-                mma_both(recalled[token / 8], recalled[token / 8 + 1], a, b);
-                stage.queries.load_b(b, token, key);
-                mma_both(answered[token / 8], answered[token / 8 + 1], a, b);
-            }
-        }
-    }
-
-    __device__ __forceinline__ void update(const ScanStage &stage, PerToken &deltas) {
-        float last = stage.log_decay[TOKENS - 1], decay = fast_exp2(last);
-        for_own_columns<TOKENS>([&](int token, int n, int c) {
-            float remaining = fast_exp2(last - stage.log_decay[token]);
-            deltas[n][c] *= remaining, deltas[n][c + 2] *= remaining;
-        });
-        for_own_columns<GDN_HEAD_SIZE>([&](int, int n, int c) { values[n][c] *= decay, values[n][c + 2] *= decay; });
-#pragma unroll
-        for (int token = 0; token < TOKENS; token += 16) {
-            uint32_t a[4], b[4];
-            results_to_a(a, deltas[token / 8], deltas[token / 8 + 1]);
-#pragma unroll
-            for (int key = 0; key < GDN_HEAD_SIZE; key += 16) {
-                stage.keys.load_b_transposed(b, token, key);
-                mma_both(values[key / 8], values[key / 8 + 1], a, b);
-            }
-        }
-    }
-};
-
-static __device__ __forceinline__ void scan_chunk(const GdnJob &job, const Chunk &chunk, const ScanStage &stage,
-                                                  int channel, ScanState &state) {
-    uint32_t values[TOKENS / 8][2];
-    const Half *own_values = convolved(job, chunk, 2 * job.key_heads) + channel;
-    for_own_columns<TOKENS>([&](int token, int n, int c) {
-        values[n][c] = token < chunk.count ? at<uint32_t>(own_values + token * conv_channels(job)) : 0;
-    });
-    PerToken errors = {}, outputs = {}, deltas = {};
-    state.read_with(stage, errors, outputs);
-    for_own_columns<TOKENS>([&](int token, int n, int c) {
-        float decay = fast_exp2(stage.log_decay[token]);
-        float2 value = unpack_pair(values[n][c]);
-        errors[n][c] = value.x - decay * errors[n][c], errors[n][c + 2] = value.y - decay * errors[n][c + 2];
-        outputs[n][c] *= decay, outputs[n][c + 2] *= decay;
-    });
-    multiply_lower(deltas, errors, stage.solve);
-    multiply_lower(outputs, deltas, stage.scores);
-    int stride = job.value_heads * GDN_HEAD_SIZE;
-    Half *own_outputs = job.outputs + (size_t)chunk.row * stride + channel;
-    for_own_columns<TOKENS>([&](int token, int n, int c) {
-        if (token < chunk.count)
-            at<uint32_t>(own_outputs + token * stride) = pack_wide_pair(outputs[n][c], outputs[n][c + 2]);
-    });
-    state.update(stage, deltas);
-}
-
-static __global__ void __launch_bounds__(SCAN_THREADS) gdn_scan(KERNEL_JOB(GdnJob) job) {
-    release_next_kernel();
-    Prompt prompt = job.prompts[blockIdx.y];
-    int head = (int)blockIdx.x / SCAN_BLOCKS, key_head = head % job.key_heads;
-    int channel = ((int)blockIdx.x % SCAN_BLOCKS * SCAN_WARPS + warp_index()) * 16 + lane_index() / 4 * 2;
-    const Chunk *chunks = job.chunks + prompt.first_chunk;
-    const ChunkFactors *factors = job.factors + prompt.first_chunk * job.value_heads + head;
-    ScanState state;
-    if (prompt.position)
-        state.load(matrix_of(job, prompt.state, head) + channel);
-    Chunk next = chunks[0], after_next = chunks[min(1, prompt.chunk_count - 1)];
-    await_earlier_kernels();
-    ScanStage(0).fetch(job, next, *factors, key_head);
-    for (int index = 0; index < prompt.chunk_count; index++) {
-        Chunk chunk = next;
-        next = after_next, after_next = chunks[min(index + 2, prompt.chunk_count - 1)];
-        await_copies<0>();
-        __syncthreads();
-        if (index + 1 < prompt.chunk_count)
-            ScanStage(index + 1).fetch(job, next, factors[(index + 1) * job.value_heads], key_head);
-        scan_chunk(job, chunk, ScanStage(index), head * GDN_HEAD_SIZE + channel, state);
-        if (chunk.capture >= 0)
-            state.store(matrix_of(job, chunk.capture, head) + channel);
-    }
-    state.store(matrix_of(job, prompt.state, head) + channel);
-}
-
 // ---- Norm and gate: a block for each value head of each chunk. Bound by memory. ----
 
 constexpr int FINISH_WARPS = 8;
@@ -353,6 +189,6 @@ void launch_gdn_chunks(const Queue *queue, const GdnJob *job, int prompts, int c
     launch<gdn_convolve>(queue, dim3(conv_heads(*job), chunks), CONV_THREADS, 0, *job);
     launch<gdn_save_history>(queue, dim3(conv_heads(*job), prompts), WARP, 0, *job);
     launch<gdn_solve>(queue, dim3(job->value_heads, chunks), SOLVE_THREADS, 0, *job);
-    launch<gdn_scan>(queue, dim3(job->value_heads * SCAN_BLOCKS, prompts), SCAN_THREADS, 2 * ScanStage::BYTES, *job);
+    launch_gdn_scan(queue, job, prompts);
     launch<gdn_finish>(queue, dim3(job->value_heads, chunks), FINISH_WARPS * WARP, 0, *job);
 }

@@ -4,7 +4,8 @@
 #include "engine/cuda/product.cuh"
 
 constexpr int WARPS = 8, THREADS = WARPS * WARP;
-constexpr int LARGE_TOKENS = 128, MEDIUM_TOKENS = 64, SMALL_TOKENS = 32;
+constexpr int SMALL_TOKENS = 32;
+static_assert(GEMM_ROWS == WARPS * UNIT_ROWS);
 
 template <class U, int ROW_TILES, int TOKENS>
 struct Gemm {
@@ -14,7 +15,8 @@ struct Gemm {
     static constexpr int TOKENS_PER_THREAD = TOKENS * 8 / THREADS;
     static_assert(STAGES >= 2);
 
-    const uint8_t *weights[ROW_TILES];
+    UnitRow weights;  // this warp's row tiles lie side by side
+    int weight_bytes; // of those that exist
     const Half *inputs[TOKENS_PER_THREAD];
     float sums[ROW_TILES][TOKENS / 8][4] = {};
 
@@ -26,12 +28,9 @@ struct Gemm {
 
     __device__ void fetch_weights(int unit) {
 #pragma unroll
-        for (int tile = 0; tile < ROW_TILES; tile++)
-#pragma unroll
-            for (int offset = 0; offset < U::BYTES; offset += WARP * 16)
-                if (int own = offset + lane_index() * 16; own < U::BYTES)
-                    copy_async(weights_of(unit % STAGES) + tile * U::BYTES + own,
-                               weights[tile] + unit * U::BYTES + own);
+        for (int offset = 0; offset < WARP_BYTES; offset += WARP * 16)
+            if (int own = offset + lane_index() * 16; own < weight_bytes)
+                copy_async(weights_of(unit % STAGES) + own, weights.first + unit * weights.stride + own);
     }
 
     __device__ void fetch_input(int unit) {
@@ -76,18 +75,17 @@ struct Gemm {
         }
     }
 
-    __device__ __forceinline__ void run(const Product &product, const BlockPart &part, const TokenTile &tokens) {
-        // Rows and tokens past the end repeat the last ones, and their results are dropped.
+    __device__ __forceinline__ void run(const ProductSet &set, const BlockPart &part, const TokenTile &tokens) {
+        const Product &product = set.products[part.product];
+        // Tokens past the end repeat the last one, and their results are dropped.
         int first_tile = (part.row_block * WARPS + warp_index()) * ROW_TILES;
-#pragma unroll
-        for (int tile = 0; tile < ROW_TILES; tile++)
-            weights[tile] =
-                find_unit<U>(product.matrix, tokens.expert,
-                             min(first_tile + tile, (product.matrix.rows - 1) / UNIT_ROWS), part.first_unit);
+        weights = UnitRow::find(product.matrix, tokens.expert, first_tile, part.first_unit);
+        weight_bytes = min(divide_up(product.matrix.rows, UNIT_ROWS) - first_tile, ROW_TILES) * U::BYTES;
         for (int unit = 0; unit < min(STAGES - 1, part.unit_count); unit++)
             fetch_weights(unit);
         if (!product.routed)
-            await_earlier_kernels("gemm");
+            await_input(set, "gemm");
+        release_next_kernel();
 #pragma unroll
         for (int i = 0; i < TOKENS_PER_THREAD; i++)
             inputs[i] = tokens.input(product, min(i * THREADS / 8 + (int)threadIdx.x / 8, tokens.count - 1)) +
@@ -105,55 +103,31 @@ struct Gemm {
                 fetch_input(ahead);
             }
             commit_copies();
-            multiply(unit % STAGES);
+            if (weight_bytes > 0)
+                multiply(unit % STAGES);
         }
-        write(ResultWriter(product, tokens.expert, part.split, U::GAIN), tokens, first_tile);
+        write(ResultWriter(product, tokens.expert, part.split), tokens, first_tile);
     }
 };
 
 // A short last tile takes the code for a smaller one.
 template <int ROW_TILES, int TOKENS>
 static __global__ void __launch_bounds__(THREADS, ROW_TILES == 1 ? 2 : 1) gemm(KERNEL_JOB(ProductJob) job) {
-    release_next_kernel();
     BlockPart part(job);
     const Product &product = job.set.products[part.product];
     if (product.routed)
-        await_earlier_kernels("gemm_routed");
+        await_input(job.set, "gemm_routed");
     TokenTile tokens = TokenTile::find(job, product, part.tile);
     with_format(product.matrix.format, [&](auto tag) {
         using U = typename decltype(tag)::Type;
         if constexpr (ROW_TILES * U::PLANES <= 2) {
             if (tokens.count > SMALL_TOKENS)
-                Gemm<U, ROW_TILES, TOKENS>().run(product, part, tokens);
+                Gemm<U, ROW_TILES, TOKENS>().run(job.set, part, tokens);
             else if (tokens.count > 0)
-                Gemm<U, ROW_TILES, SMALL_TOKENS>().run(product, part, tokens);
+                Gemm<U, ROW_TILES, SMALL_TOKENS>().run(job.set, part, tokens);
         }
     });
-}
-
-// F32 weights are too bulky for the large tiles.
-int gemm_tile_tokens(const Queue *queue, const Matrix *up, const Matrix *down, int tokens) {
-    if (up->format == FORMAT_F32 || down->format == FORMAT_F32)
-        return MEDIUM_TOKENS;
-    return queue->is_hopper ? HOPPER_GEMM_TOKENS : tokens > 96 ? LARGE_TOKENS : MEDIUM_TOKENS;
-}
-
-// A product that cannot fill the card with large tiles gains nothing from them.
-static bool takes_large_tiles(const Queue *queue, const ProductSet *set, const Product &product) {
-    const Matrix &matrix = product.matrix;
-    if (product.routed)
-        return set->routing.tile_tokens > MEDIUM_TOKENS;
-    int tiles = divide_up(matrix.rows, 2 * WARPS * UNIT_ROWS) *
-                divide_up(set->rows, queue->is_hopper ? MEDIUM_TOKENS : LARGE_TOKENS);
-    return matrix.format != FORMAT_F32 && matrix.rows % UNIT_ROWS == 0 && product.output.splits == 1 &&
-           set->rows > MEDIUM_TOKENS && tiles >= queue->multiprocessors * 2 / 3;
-}
-
-int gemm_splits(const Queue *queue, const Matrix *matrix, int rows) {
-    int blocks = divide_up(matrix->rows, WARPS * UNIT_ROWS) * divide_up(rows, MEDIUM_TOKENS), splits = 1;
-    while (blocks * splits * 2 <= queue->multiprocessors && splits < 8 && matrix->columns % (splits * 2 * 256) == 0)
-        splits *= 2;
-    return splits;
+    await_neighbour(job.set);
 }
 
 template <int ROW_TILES, int TOKENS>
@@ -162,21 +136,13 @@ static void launch_with_tile(const Queue *queue, const ProductSet &set) {
     int blocks = 0;
     for (int i = 0; i < set.count; i++)
         blocks = job.add_blocks(i, ROW_TILES * WARPS * UNIT_ROWS);
-    if (blocks)
-        launch<gemm<ROW_TILES, TOKENS>>(queue, blocks, THREADS, PORTABLE_SHARED_BYTES, job);
+    launch<gemm<ROW_TILES, TOKENS>>(queue, blocks, THREADS, PORTABLE_SHARED_BYTES, job);
 }
 
 void launch_gemm(const Queue *queue, const ProductSet *set) {
-    ProductSet large = *set, medium = *set;
-    large.count = medium.count = 0;
-    for (int i = 0; i < set->count; i++) {
-        const Product &product = set->products[i];
-        ProductSet &chosen = takes_large_tiles(queue, set, product) ? large : medium;
-        chosen.products[chosen.count++] = product;
-    }
-    launch_with_tile<1, MEDIUM_TOKENS>(queue, medium);
-    if (queue->is_hopper && large.count)
-        launch_gemm_hopper(queue, &large);
-    else
-        launch_with_tile<2, LARGE_TOKENS>(queue, large);
+    launch_with_tile<1, GEMM_TOKENS>(queue, *set);
+}
+
+void launch_gemm_large(const Queue *queue, const ProductSet *set) {
+    launch_with_tile<2, 2 * GEMM_TOKENS>(queue, *set);
 }

@@ -5,7 +5,7 @@
 #include "engine/cuda/product.cuh"
 #include "engine/cuda/ring.cuh"
 
-constexpr int ROW_TILES = HOPPER_GEMM_ROWS / UNIT_ROWS, TOKEN_STEP = 32;
+constexpr int TOKEN_STEP = 32;
 constexpr int INPUT_ROW_BYTES = SharedTile<UNIT_COLUMNS>::ROW_BYTES;
 constexpr int RESULT_BYTES = 22 * 1024, RESULT_PADDING = 16; // of each group; after each token's row
 
@@ -14,34 +14,31 @@ struct HopperJob : ProductJob {
     int input_bytes;
 
     __device__ const Product &product() const { return set.products[0]; }
-    __device__ int unit_count() const { return product().matrix.columns / UNIT_COLUMNS; }
     __device__ uint8_t *stage(int index) const { return dynamic_shared() + index * stage_bytes; }
     __device__ uint8_t *results(int group) const { return stage(stages) + group * RESULT_BYTES; }
 };
 
 #ifdef HOPPER_KERNELS
 
-template <class U>
-static __device__ __forceinline__ void fetch_tile(const HopperJob &job, int row_block, const TokenTile &tokens,
+static __device__ __forceinline__ void fetch_tile(const HopperJob &job, const BlockPart &part, const TokenTile &tokens,
                                                   Ring &ring) {
     constexpr int EACH = HOPPER_GEMM_TOKENS * 8 / GROUP, ROWS_TOGETHER = GROUP / 8;
     const Product &product = job.product();
     int thread = (int)threadIdx.x % GROUP;
-    int row_tile = min(row_block * ROW_TILES + thread, product.matrix.rows / UNIT_ROWS - 1);
-    const uint8_t *weights = find_unit<U>(product.matrix, tokens.expert, row_tile, 0);
+    UnitRow weights = UnitRow::find(product.matrix, tokens.expert, part.row_block * BAND_UNITS, part.first_unit);
     uint32_t inputs[EACH]; // rows past the tile's tokens keep what they held, and their results are dropped
 #pragma unroll
     for (int i = 0; i < EACH; i++)
         inputs[i] = tokens.input(product, min(i * ROWS_TOGETHER + thread / 8, tokens.count - 1)) - product.input;
-    const Half *input = product.input + thread % 8 * 8;
-    for (int unit = 0; unit < job.unit_count(); unit++, ring.advance()) {
+    const Half *input = product.input + part.first_unit * UNIT_COLUMNS + thread % 8 * 8;
+    for (int unit = 0; unit < part.unit_count; unit++, ring.advance()) {
         ring.await_empty();
         SharedTile<UNIT_COLUMNS> tile = {job.stage(ring.stage)};
         SharedBarrier &full = ring.full[ring.stage];
-        if (thread == 0)
-            full.arrive_expecting(ROW_TILES * U::BYTES);
-        if (thread < ROW_TILES)
-            full.copy_in(tile.bytes + job.input_bytes + thread * U::BYTES, weights + unit * U::BYTES, U::BYTES);
+        if (thread == 0) {
+            full.arrive_expecting(weights.stride);
+            full.copy_in(tile.bytes + job.input_bytes, weights.first + unit * weights.stride, weights.stride);
+        }
 #pragma unroll
         for (int i = 0; i < EACH; i++)
             if (i * ROWS_TOGETHER < tokens.count)
@@ -74,13 +71,13 @@ struct HopperTile {
     }
 
     // No product runs from one round into the next: the compiler would then keep its registers for good.
-    __device__ __forceinline__ void multiply(const HopperJob &job, Ring &ring) {
+    __device__ __forceinline__ void multiply(const HopperJob &job, const BlockPart &part, Ring &ring) {
         uint32_t a[2][4][4];
         ring.await_full();
         unpack(a[0], job, ring.stage, 0);
         pin(sums[0]), pin(sums[1]);
 #pragma unroll 1
-        for (int left = job.unit_count(); left > 0; left--) {
+        for (int left = part.unit_count; left > 0; left--) {
             int stage = ring.stage;
             start(0, a[0], describe_operand(job.stage(stage)));
             unpack(a[1], job, stage, 1);
@@ -100,7 +97,7 @@ struct HopperTile {
     template <OutputKind KIND>
     __device__ __forceinline__ void write(const HopperJob &job, const ResultWriter &writer, const TokenTile &tokens,
                                           int first_row) const {
-        constexpr int PAIR_BYTES = ResultWriter::pair_bytes(KIND), GROUP_ROWS = HOPPER_GEMM_ROWS / 2;
+        constexpr int PAIR_BYTES = ResultWriter::pair_bytes(KIND), GROUP_ROWS = BAND_ROWS / 2;
         constexpr int ROW_BYTES = GROUP_ROWS / 2 * PAIR_BYTES + RESULT_PADDING * (PAIR_BYTES == 8 ? 2 : 1);
         constexpr int ROUND = RESULT_BYTES / ROW_BYTES > GROUP ? GROUP : RESULT_BYTES / ROW_BYTES / 8 * 8;
         int group = (int)threadIdx.x / GROUP, thread = (int)threadIdx.x % GROUP;
@@ -129,11 +126,12 @@ struct HopperTile {
         }
     }
 
-    __device__ __forceinline__ void run(const HopperJob &job, int row_block, const TokenTile &tokens, Ring &ring) {
+    __device__ __forceinline__ void run(const HopperJob &job, const BlockPart &part, const TokenTile &tokens,
+                                        Ring &ring) {
         const Product &product = job.product();
-        ResultWriter writer(product, tokens.expert, 0, U::GAIN);
-        multiply(job, ring);
-        int first_row = row_block * HOPPER_GEMM_ROWS;
+        ResultWriter writer(product, tokens.expert, part.split);
+        multiply(job, part, ring);
+        int first_row = part.row_block * BAND_ROWS;
         if (product.kind == OUTPUT_SWIGLU)
             write<OUTPUT_SWIGLU>(job, writer, tokens, first_row);
         else if (product.kind == OUTPUT_F16)
@@ -146,21 +144,22 @@ struct HopperTile {
 };
 
 template <class U, int TOKENS = TOKEN_STEP>
-static __device__ __forceinline__ void compute_tile(const HopperJob &job, int row_block, const TokenTile &tokens,
-                                                    Ring &ring) {
+static __device__ __forceinline__ void compute_tile(const HopperJob &job, const BlockPart &part,
+                                                    const TokenTile &tokens, Ring &ring) {
     if (tokens.count <= TOKENS)
-        HopperTile<U, TOKENS>().run(job, row_block, tokens, ring);
+        HopperTile<U, TOKENS>().run(job, part, tokens, ring);
     else if constexpr (TOKENS < HOPPER_GEMM_TOKENS)
-        compute_tile<U, TOKENS + TOKEN_STEP>(job, row_block, tokens, ring);
+        compute_tile<U, TOKENS + TOKEN_STEP>(job, part, tokens, ring);
 }
 
 template <auto VISIT>
 static __device__ __forceinline__ void for_own_tiles(const HopperJob &job, Ring &ring) {
     for (int index = (int)blockIdx.x; index < job.blocks[0].end; index += (int)gridDim.x) {
-        TokenTile tokens = TokenTile::find(job, job.product(), index / job.blocks[0].row_blocks);
+        BlockPart part(job, index);
+        TokenTile tokens = TokenTile::find(job, job.product(), part.tile);
         if (tokens.count == 0) // unused tiles come last
             break;
-        VISIT(job, index % job.blocks[0].row_blocks, tokens, ring);
+        VISIT(job, part, tokens, ring);
     }
 }
 
@@ -169,23 +168,28 @@ static __device__ __forceinline__ void for_own_tiles(const HopperJob &job, Ring 
 template <class U>
 static __global__ void __launch_bounds__(RING_THREADS, 1) gemm_hopper(KERNEL_JOB(HopperJob) job) {
 #ifdef HOPPER_KERNELS
-    release_next_kernel();
     Ring ring(job.results(2), job.stages, GROUP + 1);
-    await_earlier_kernels();
+    if (BlockPart part(job); threadIdx.x == 0 && part.tile == 0 && !job.product().routed) {
+        UnitRow weights = UnitRow::find(job.product().matrix, 0, part.row_block * BAND_UNITS, part.first_unit);
+        prefetch_l2(weights.first, min(part.unit_count, job.stages) * weights.stride);
+    }
+    await_input(job.set, "gemm_hopper");
+    release_next_kernel();
     if (warp_index() >= USER_WARPS) {
         shrink_registers<40>();
-        for_own_tiles<fetch_tile<U>>(job, ring);
+        for_own_tiles<fetch_tile>(job, ring);
     } else {
         grow_registers<232>();
         for_own_tiles<compute_tile<U>>(job, ring);
         await_copies_out();
+        await_neighbour(job.set);
     }
 #endif
 }
 
 static int plan_tiles(HopperJob &job, int tile_tokens) {
     job.tile_tokens = tile_tokens;
-    return job.add_blocks(0, HOPPER_GEMM_ROWS);
+    return job.add_blocks(0, BAND_ROWS);
 }
 
 template <class U>
@@ -199,20 +203,15 @@ static void launch_in_format(const Queue *queue, const ProductSet *set) {
         best = cost(tokens) < cost(best) ? tokens : best;
     int tiles = plan_tiles(job, best), other_bytes = 2 * RESULT_BYTES + RING_BYTES;
     job.input_bytes = min(best, divide_up(set->rows, TOKEN_STEP) * TOKEN_STEP) * INPUT_ROW_BYTES;
-    job.stage_bytes = divide_up(job.input_bytes + ROW_TILES * U::BYTES, 1024) * 1024;
+    job.stage_bytes = divide_up(job.input_bytes + BAND_UNITS * U::BYTES, 1024) * 1024;
     job.stages = min((HOPPER_SHARED_BYTES - other_bytes) / job.stage_bytes, MAX_STAGES);
     launch<gemm_hopper<U>>(queue, min(tiles, queue->multiprocessors), RING_THREADS,
                            job.stages * job.stage_bytes + other_bytes, job);
 }
 
 void launch_gemm_hopper(const Queue *queue, const ProductSet *set) {
-    ProductSet one = *set;
-    one.count = 1;
-    for (int i = 0; i < set->count; i++) {
-        one.products[0] = set->products[i];
-        with_format(one.products[0].matrix.format, [&](auto tag) {
-            if constexpr (decltype(tag)::Type::PLANES == 1)
-                launch_in_format<typename decltype(tag)::Type>(queue, &one);
-        });
-    }
+    with_format(set->products[0].matrix.format, [&](auto tag) {
+        if constexpr (decltype(tag)::Type::PLANES == 1)
+            launch_in_format<typename decltype(tag)::Type>(queue, set);
+    });
 }

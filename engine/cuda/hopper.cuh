@@ -135,20 +135,21 @@ __device__ inline void pin(uint32_t (&words)[COUNT][4]) {
 
 // c (64 x COLUMNS) += a (64x16) b. Each warp holds 16 rows of a and c, as in mma(). b's rows are c's columns, unless
 // TRANSPOSED.
-#define GROUP_PRODUCT(COLUMNS, COUNT, OPERANDS, TRANSPOSED)                                                            \
-    __device__ inline void group_product(float(&c)[(COUNT) / 4][4], const uint32_t(&a)[4], uint64_t b) {               \
+#define GROUP_PRODUCT(NAME, COLUMNS, COUNT, OPERANDS, TRANSPOSED)                                                      \
+    __device__ inline void NAME(float(&c)[(COUNT) / 4][4], const uint32_t(&a)[4], uint64_t b) {                        \
         asm volatile("wgmma.mma_async.sync.aligned.m64n" #COLUMNS "k16.f32.f16.f16 {" SUMS_##COUNT                     \
                      "}, " OPERANDS ", 1, 1, 1, " #TRANSPOSED ";"                                                      \
                      : BIND_##COUNT                                                                                    \
                      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                                            \
     }
 
-GROUP_PRODUCT(32, 16, "{%16,%17,%18,%19}, %20", 0)
-GROUP_PRODUCT(64, 32, "{%32,%33,%34,%35}, %36", 0)
-GROUP_PRODUCT(96, 48, "{%48,%49,%50,%51}, %52", 0)
-GROUP_PRODUCT(128, 64, "{%64,%65,%66,%67}, %68", 0)
-GROUP_PRODUCT(160, 80, "{%80,%81,%82,%83}, %84", 0)
-GROUP_PRODUCT(256, 128, "{%128,%129,%130,%131}, %132", 1)
+GROUP_PRODUCT(group_product, 32, 16, "{%16,%17,%18,%19}, %20", 0)
+GROUP_PRODUCT(group_product, 64, 32, "{%32,%33,%34,%35}, %36", 0)
+GROUP_PRODUCT(group_product, 96, 48, "{%48,%49,%50,%51}, %52", 0)
+GROUP_PRODUCT(group_product, 128, 64, "{%64,%65,%66,%67}, %68", 0)
+GROUP_PRODUCT(group_product, 160, 80, "{%80,%81,%82,%83}, %84", 0)
+GROUP_PRODUCT(group_product_transposed, 128, 64, "{%64,%65,%66,%67}, %68", 1)
+GROUP_PRODUCT(group_product_transposed, 256, 128, "{%128,%129,%130,%131}, %132", 1)
 
 // c (64x64) = a b, or += if `add`, with both in shared memory.
 __device__ inline void group_product(float (&c)[8][4], uint64_t a, uint64_t b, bool add) {

@@ -36,12 +36,13 @@ void trace_print_all(void);
 // How weights lie in VRAM: the file's codes, reordered for the tensor cores. See formats.cuh.
 typedef enum { FORMAT_FP4, FORMAT_Q4, FORMAT_Q5, FORMAT_Q6, FORMAT_Q8, FORMAT_F16, FORMAT_F32 } Format;
 
-enum { UNIT_ROWS = 16, UNIT_COLUMNS = 64, MAX_SOURCES = 4 };
+enum { UNIT_ROWS = 16, UNIT_COLUMNS = 64, BAND_ROWS = 256, MAX_SOURCES = 4 };
 
 typedef struct {
     uint8_t *units;
     Format format;
-    int rows, columns;   // of one expert
+    int rows, columns; // of one expert
+    int unit_bytes;
     size_t expert_bytes; // of one expert
 } Matrix;
 
@@ -55,7 +56,7 @@ typedef struct {
     int *out_of_range; // set when a weight is not finite, or too large for the format
 } PackJob;
 
-size_t format_unit_bytes(Format format);
+int format_unit_bytes(Format format);
 void launch_pack(const Queue *queue, const PackJob *job);
 void launch_seed(const Queue *queue, const Tensor *tensor, uint8_t *data, size_t blocks);
 
@@ -73,11 +74,32 @@ PORTABLE float hidden_scale(const float *reach) {
 // ---- A step ----
 
 typedef struct {
-    int32_t token, position;
+    int position;
     int table;                        // where its sequence's block numbers start
-    int state, capture;               // in a one-token item; capture is -1 for none
+    int token;                        // its index among the step's tokens, where drafts appear as they are made
+    int state;                        // the state that has the h before it, or -1 if an earlier row has
     int first_partial, partial_count; // the pieces in which its attention is computed; none means whole
 } Row;
+
+// Where a state stands after the step: past `row`, and past the drafts in the next rows that are accepted.
+// The first ones are the step's one-token items; the rest are the ends and captures of its prompts.
+typedef struct {
+    int row, drafts, position;
+    int state, capture; // capture is -1 for none
+    int draw;           // of `row`, if it has drafts
+} Tip;
+
+// The step's tokens, and what was drawn after them.
+typedef struct {
+    int32_t *tokens, *drawn;
+} Tokens;
+
+PORTABLE int accepted_drafts(const Tip *tip, const Tokens *step) {
+    int count = 0;
+    while (count < tip->drafts && step->tokens[tip->row + count + 1] == step->drawn[tip->draw + count])
+        count++;
+    return count;
+}
 
 // An item of several tokens.
 typedef struct {
@@ -105,17 +127,47 @@ typedef struct {
 
 enum { ATTENTION_TILE_PAIRS = 128, ATTENTION_SPAN = 64 };
 
-// ---- Embedding and norms (norm.cu) ----
+// ---- Embedding and norms (embed.cu, norm.cu) ----
 
 typedef struct {
     Tensor table;
     const Row *rows;
+    const int32_t *tokens;
     float *residual;
     float frequencies[ROTARY_SIZE / 2];
     float *rotations; // [row][frequency][cos, sin]
 } EmbedJob;
 
 void launch_embed(const Queue *queue, const EmbedJob *job, int rows);
+
+// What the MTP block keeps in the states: h, a row of the residual under `output_norm`.
+typedef struct {
+    const float *output_norm;
+    float epsilon;
+    float *saved; // in state 0
+    size_t state_floats;
+} HiddenJob;
+
+// The MTP block's input: each row's embedding and the h before it, normed, side by side.
+typedef struct {
+    EmbedJob embed;
+    HiddenJob hidden;
+    int lag; // how many rows earlier the residual has that h
+    const float *embedding_norm, *hidden_norm;
+    Half *joined;
+} JoinJob;
+
+void launch_join(const Queue *queue, const JoinJob *job, int rows);
+
+typedef struct {
+    HiddenJob hidden;
+    const float *residual;
+    int width;
+    const Tip *tips;
+    Tokens step;
+} SaveJob;
+
+void launch_save_hidden(const Queue *queue, const SaveJob *job, int tips);
 
 // A product whose columns were shared out among blocks: the sum of `splits` arrays of [row][stride].
 typedef struct {
@@ -180,35 +232,37 @@ typedef struct {
 
 enum {
     MAX_PRODUCTS = 4,
-    ROUTER_SPLITS = 4,  // at most
-    MAX_HIDDEN = 32768, // channels of all the experts of a token
-    MATVEC_TOKENS = 8,  // in a tile
-    FEW_TOKENS = 4,     // up to here, norms, routing and the sum over experts are fused into the products
+    ROUTER_SPLITS = 4, // at most
+    MATVEC_TOKENS = 8, // in a tile
+    FEW_TOKENS = 4,    // up to here, norms, routing and the sum over experts are fused into the products
 };
 
-// Products that are independent of each other, for one launch.
+typedef struct {
+    const uint8_t *start;
+    size_t size;
+} Bytes;
+
+// Products that are independent of each other. A routed one comes first.
 typedef struct {
     Product products[MAX_PRODUCTS];
     int count;
     int rows;
     Routing routing;
-    NormJob norm;            // matvec, FEW_TOKENS: when set, the input is this norm's result, made on the way in
-    const uint8_t *prefetch; // matvec: weights to bring into L2 for a later kernel
-    size_t prefetch_bytes;
+    NormJob norm;   // matvec, FEW_TOKENS: when set, the input is this norm's result, made on the way in
+    Bytes prefetch; // matvec: weights to bring into L2 for a later kernel
+    bool beside;    // runs beside the GEMM before it, which has seen to it that their inputs are ready
 } ProductSet;
 
 void launch_matvec(const Queue *queue, const ProductSet *set);
+
+// Tiles of 128 rows by 64 tokens, or of 256 by 128; the large ones take no F32 weights.
+enum { GEMM_ROWS = 128, GEMM_TOKENS = 64 };
 void launch_gemm(const Queue *queue, const ProductSet *set);
+void launch_gemm_large(const Queue *queue, const ProductSet *set);
 
-// For launch_gemm(): no F32 weights, no splits, no OUTPUT_ADD, and rows in whole units.
-enum { HOPPER_GEMM_ROWS = 256, HOPPER_GEMM_TOKENS = 160 };
+// One product, with rows in whole units, and neither F32 weights nor OUTPUT_ADD.
+enum { HOPPER_GEMM_TOKENS = 160 };
 void launch_gemm_hopper(const Queue *queue, const ProductSet *set);
-
-// How many splits of its columns let a dense product fill the card.
-int matvec_splits(const Queue *queue, const Matrix *matrix);
-int gemm_splits(const Queue *queue, const Matrix *matrix, int rows);
-// The tile size that suits experts with this many tokens each, on average.
-int gemm_tile_tokens(const Queue *queue, const Matrix *up, const Matrix *down, int tokens);
 
 // FEW_TOKENS: both down products of a mixture, weighted and added to the residual.
 typedef struct {
@@ -217,6 +271,7 @@ typedef struct {
     float *residual;
 } CombineJob;
 
+bool combine_fits(const Shape *shape);
 void launch_combine(const Queue *queue, const CombineJob *job, int rows);
 
 // A mixer's input. Large steps keep it as halves, since for them its traffic counts.
@@ -235,6 +290,12 @@ typedef struct {
     float log_decay[CHUNK_TOKENS];            // summed from the chunk's start
 } ChunkFactors;
 
+// One token's change to one head's state, kept until it is known which drafts are accepted.
+typedef struct {
+    float key[GDN_HEAD_SIZE], delta[GDN_HEAD_SIZE];
+    float decay, padding[3];
+} StateChange;
+
 typedef struct {
     int key_heads, value_heads;
     float epsilon;
@@ -243,8 +304,10 @@ typedef struct {
     float *matrices, *histories; // this layer's, in state 0
     size_t state_floats;
     Half *mixed;
-    const Row *rows;
-    unsigned *readers; // zero between launches: [decode row][query and key heads]
+    const Tip *tips;
+    unsigned *readers;    // zero between launches: [tip][query and key heads]
+    StateChange *changes; // [row][value head]
+    float *conv_inputs;   // [row][channel], kept like the changes
     const Prompt *prompts;
     const Chunk *chunks;
     Half *convolved;
@@ -252,7 +315,17 @@ typedef struct {
     Half *outputs; // bf16
 } GdnJob;
 
-void launch_gdn_step(const Queue *queue, const GdnJob *job, int rows);
+// Leaves the state of a tip with drafts as it was.
+void launch_gdn_step(const Queue *queue, const GdnJob *job, int tips);
+
+// Advances those states, in all layers. `first` is the first layer's job.
+typedef struct {
+    GdnJob first;
+    int layers, kept_rows; // that each layer has room for in `changes` and `conv_inputs`
+    Tokens step;
+} CommitJob;
+
+void launch_gdn_commit(const Queue *queue, const CommitJob *job, int tips);
 void launch_gdn_chunks(const Queue *queue, const GdnJob *job, int prompts, int chunks);
 
 // ---- Attention (attention_store.cu, attention_decode.cu, attention_prefill.cu) ----
@@ -287,9 +360,12 @@ enum { SLICE_TOKENS = 256, MAX_SLICES = 2048 };
 
 typedef struct {
     Sampling sampling;
-    int position; // being chosen
-    int history;  // its sampler's, or -1
-    int mask;     // its index among the step's masks, or -1
+    int position;   // being chosen
+    int history;    // its sampler's, or -1
+    int mask;       // its index among the step's masks, or -1
+    int token;      // the index of the token that it follows
+    int drafts;     // how many tokens, up to that one, are drafts, which the history lacks
+    bool is_wanted; // of a draft: it becomes the next token. Of the trunk: it enters the history at once
 } Draw;
 
 typedef struct {
@@ -299,17 +375,28 @@ typedef struct {
 } Slice;
 
 typedef struct {
-    int vocabulary;
+    int vocabulary, history_stride;
     const float *logits;
     int stride;
     const Draw *draws;
     const uint32_t *usable, *masks;
     TokenHistory *histories;
     Slice *slices;
-    Sample *samples; // in mapped host memory
+    Tokens step;
+    Sample *samples; // in mapped host memory; NULL when drafting
 } SampleJob;
 
 void launch_sample(const Queue *queue, const SampleJob *job, int draws);
+
+// For tips with drafts: reports how many are accepted, and enters what was drawn up to there in the histories.
+typedef struct {
+    SampleJob sample;
+    const Tip *tips;
+    int count;
+    int *accepted; // in mapped host memory
+} AcceptJob;
+
+void launch_accept(const Queue *queue, const AcceptJob *job);
 
 #ifdef __cplusplus
 }

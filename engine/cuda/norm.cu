@@ -1,32 +1,7 @@
-// The residual stream: its start from the embedding, and the sum and norm between products. A block for each row.
+// The sum and the norm between products, a block for each row. Bound by memory, or for few rows by latency.
 #include "engine/cuda/device.cuh"
 
-constexpr int EMBED_THREADS = 128, NORM_THREADS = 512;
-
-static __global__ void __launch_bounds__(EMBED_THREADS) embed(KERNEL_JOB(EmbedJob) job) {
-    release_next_kernel();
-    Row row = job.rows[blockIdx.x];
-    int width = job.table.columns, thread = (int)threadIdx.x;
-    const uint8_t *bytes = job.table.data + row.token * quant_bytes(job.table.type, width);
-    await_earlier_kernels();
-    for (int group = thread; group < width / QUANT_GROUP; group += EMBED_THREADS) {
-        float values[QUANT_GROUP];
-        quant_decode(job.table.type, bytes, group, values);
-#pragma unroll
-        for (int i = 0; i < QUANT_GROUP; i += 4)
-            at<float4>(job.residual + (size_t)blockIdx.x * width + group * QUANT_GROUP +
-                       i) = {values[i], values[i + 1], values[i + 2], values[i + 3]};
-    }
-    int frequency = EMBED_THREADS - 1 - thread;
-    if (frequency < ROTARY_SIZE / 2) {
-        float *rotation = job.rotations + blockIdx.x * ROTARY_SIZE + 2 * frequency;
-        sincosf((float)row.position * job.frequencies[frequency], rotation + 1, rotation);
-    }
-}
-
-void launch_embed(const Queue *queue, const EmbedJob *job, int rows) {
-    launch<embed>(queue, rows, EMBED_THREADS, 0, *job);
-}
+constexpr int NORM_THREADS = 512;
 
 static __device__ float4 sum_of_outputs(const NormJob &job, size_t row, int column) {
     float4 sum = splat(0);

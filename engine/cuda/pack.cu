@@ -62,12 +62,13 @@ static __global__ void __launch_bounds__(THREADS) pack(KERNEL_JOB(PackJob) job) 
 #pragma unroll
         for (int i = 0; i < 32; i++)
             unit.pack(rows, t, i / 8, i / 2 % 4, i % 2);
-        unit.store(job.matrix.units + index * U::BYTES, 4 * g + t);
+        unit.store(UnitRow::find(job.matrix, expert, (int)(index / across % down), (int)(index % across)).first,
+                   4 * g + t);
     }
 }
 
-size_t format_unit_bytes(Format format) {
-    size_t bytes = 0;
+int format_unit_bytes(Format format) {
+    int bytes = 0;
     with_format(format, [&](auto tag) { bytes = decltype(tag)::Type::BYTES; });
     return bytes;
 }

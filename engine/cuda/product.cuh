@@ -68,10 +68,15 @@ struct TokenTile {
     }
 };
 
-template <class U>
-__device__ inline const uint8_t *find_unit(const Matrix &matrix, int expert, int row_tile, int unit) {
-    return matrix.units + expert * matrix.expert_bytes +
-           ((size_t)row_tile * (matrix.columns / UNIT_COLUMNS) + unit) * U::BYTES;
+// A kernel beside another need not wait to start, but must not end first: later kernels wait only for it.
+static __device__ inline void await_input(const ProductSet &set, const char *name) {
+    if (!set.beside)
+        await_earlier_kernels(name);
+}
+
+static __device__ inline void await_neighbour(const ProductSet &set) {
+    if (set.beside && blockIdx.x == 0)
+        await_earlier_kernels("beside");
 }
 
 struct ResultWriter {
@@ -79,11 +84,12 @@ struct ResultWriter {
     float *values;
     float gain, scale;
 
-    __device__ ResultWriter(const Product &product, int expert, int split, float format_gain)
-        : product(product), values(product.output.values + split * product.output.split_floats), gain(format_gain),
+    __device__ ResultWriter(const Product &product, int expert, int split)
+        : product(product), values(product.output.values + split * product.output.split_floats),
+          gain(format_gain(product.matrix.format)),
           scale(product.reach ? hidden_scale(product.reach + 2 * expert) : 1) {
         if (product.kind != OUTPUT_SWIGLU)
-            gain /= scale;
+            gain = __fdividef(gain, scale);
     }
 
     __device__ static constexpr int pair_bytes(OutputKind kind) {
@@ -111,63 +117,5 @@ struct ResultWriter {
 
     __device__ void write(size_t output_row, int row, float even, float odd) const {
         put(product.kind, address(output_row, row), even, odd);
-    }
-};
-
-// One warp's pass over some units of a row of tiles, straight from global memory into registers. The first units are
-// asked for at once and the rest are sent ahead to L2, so that a kernel can do this before its input exists.
-template <class U>
-struct WeightStream {
-    static constexpr int DEPTH = U::WORDS <= 5 ? 8 : U::WORDS <= 10 ? 4 : U::WORDS <= 20 ? 2 : 1;
-    U units[DEPTH] = {};
-    const uint8_t *next;
-    int stride, count;
-    float sums[2][4] = {};
-
-    __device__ WeightStream(const uint8_t *first, int stride_units, int count)
-        : next(first), stride(stride_units * U::BYTES), count(count) {
-#pragma unroll
-        for (int i = 0; i < DEPTH; i++)
-            if (i < count)
-                units[i].load_global(first + i * stride);
-        if (lane_index() >= DEPTH && lane_index() < count)
-            prefetch_l2(first + lane_index() * stride, U::BYTES);
-        next += DEPTH * stride;
-    }
-
-    // Multiplies the next `todo` units, a multiple of DEPTH unless they are the last. `input` is this lane's row for
-    // load_matrices(): its token is lane % 8, and it starts 8 * (lane / 8) columns into the first unit.
-    __device__ void multiply(const uint8_t *input, int input_stride_units, int todo) {
-        for (int done = 0; done < todo; done += DEPTH, count -= DEPTH) {
-#pragma unroll
-            for (int i = 0; i < DEPTH; i++) {
-                if (i >= count)
-                    break;
-                multiply_unit(units[i], input);
-                if (i + DEPTH < count)
-                    units[i].load_global(next);
-                input += input_stride_units * UNIT_COLUMNS * sizeof(Half);
-                next += stride;
-            }
-        }
-    }
-
-    __device__ float4 result() const {
-        return {sums[0][0] + sums[1][0], sums[0][1] + sums[1][1], sums[0][2] + sums[1][2], sums[0][3] + sums[1][3]};
-    }
-
-  private:
-    __device__ void multiply_unit(const U &unit, const uint8_t *input) {
-        uint32_t a[4], b[2][4];
-        load_matrices(b[0], input);
-        load_matrices(b[1], input + UNIT_COLUMNS);
-#pragma unroll
-        for (int step = 0; step < 4; step++) {
-#pragma unroll
-            for (int plane = 0; plane < U::PLANES; plane++) {
-                unit.unpack(a, step, plane);
-                mma(sums[step % 2], a, b[step / 2][step % 2 * 2], b[step / 2][step % 2 * 2 + 1]);
-            }
-        }
     }
 };

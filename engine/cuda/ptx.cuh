@@ -15,8 +15,7 @@ static void launch(const Queue *queue, dim3 grid, int threads, size_t shared_byt
         allowed_bytes = shared_bytes + 1;
         trace_register();
         cudaFuncSetAttribute(KERNEL, cudaFuncAttributeMaxDynamicSharedMemorySize, (int)shared_bytes);
-        cudaFuncSetAttribute(KERNEL, cudaFuncAttributePreferredSharedMemoryCarveout,
-                             shared_bytes > 72 * 1024 ? 100 : 56);
+        cudaFuncSetAttribute(KERNEL, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared);
     }
     cudaLaunchAttribute overlap = {cudaLaunchAttributeProgrammaticStreamSerialization};
     overlap.val.programmaticStreamSerializationAllowed = 1;
@@ -55,12 +54,18 @@ __device__ inline T load_streaming(const T *address) {
     return __ldcs(address);
 }
 
+template <class T>
+__device__ inline void store_streaming(T *address, T value) {
+    __stcs(address, value);
+}
+
 // A read that passes L1 by, which before await_earlier_kernels() may hold an older value.
-__device__ inline float load_fresh(const float *address) {
+template <class T>
+__device__ inline T load_fresh(const T *address) {
     return __ldcg(address);
 }
 
-// `address` and `bytes` are multiples of 16.
+// `address` and `bytes` are multiples of 16. Lanes take their turns, so ask for few, large pieces.
 __device__ inline void prefetch_l2(const uint8_t *address, int bytes) {
 #if __CUDA_ARCH__ >= 900
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
@@ -74,7 +79,8 @@ __device__ inline uint32_t shared_address(const void *pointer) {
     return (uint32_t)__cvta_generic_to_shared(pointer);
 }
 
-// Starts a copy of 16 bytes to shared memory, or of zeros.
+// Starts a copy of 16 bytes to shared memory, or of zeros. Add no L2 hint: nvcc 13.0 can make it an illegal
+// instruction.
 __device__ inline void copy_async(void *to, const void *from, bool present = true) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
                  "r"(present ? 16 : 0)

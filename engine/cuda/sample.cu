@@ -40,7 +40,7 @@ struct Scores {
     __device__ static int token(int slice, int i) { return slice * SLICE_TOKENS + i * WARP + lane_index(); }
     __device__ float logit(int token) const { return token < job.vocabulary ? logits[token] : -INFINITY; }
     __device__ TokenHistory *history(int token) const {
-        return job.histories + (size_t)draw.history * job.vocabulary + token;
+        return job.histories + (size_t)draw.history * job.history_stride + token;
     }
 
     __device__ bool has_thresholds() const {
@@ -54,8 +54,12 @@ struct Scores {
         if (draw.mask >= 0)
             allowed &= job.masks[draw.mask * divide_up(job.vocabulary, 32) + within / 32];
         float value = logits[within];
-        if (draw.history >= 0)
-            value = sampling_adjust(&draw.sampling, value, *history(within));
+        if (draw.history >= 0) {
+            TokenHistory seen = *history(within);
+            for (int back = 0; back < draw.drafts; back++)
+                seen.seen += job.step.tokens[draw.token - back] == within ? 2 : 0;
+            value = sampling_adjust(&draw.sampling, value, seen);
+        }
         if (draw.sampling.temperature > 0)
             value /= draw.sampling.temperature;
         return token == within && allowed >> token % 32 & 1 ? value : -INFINITY;
@@ -209,7 +213,7 @@ struct Candidates {
         __syncthreads();
         float scale = 0x1p71f / (float)total; // all together then weigh 2^31
         raise(select_threshold(max((uint32_t)(share * 0x1p31f), 1u), [&](auto add) {
-            for_each([&](int, float value) { add(value, (uint32_t)(expf(value - top) * scale + 0.5f)); });
+            for_each([&](int, float value) { add(value, (uint32_t)rintf(expf(value - top) * scale)); });
         }));
     }
 };
@@ -258,6 +262,7 @@ static __device__ void list_likeliest(const Scores &scores, float *maxima, float
 
 static __global__ void __launch_bounds__(THREADS) sample_choose(KERNEL_JOB(SampleJob) job) {
     __shared__ float logit_maxima[MAX_SLICES], score_maxima[MAX_SLICES];
+    release_next_kernel();
     Scores scores(job, blockIdx.x);
     await_earlier_kernels();
     Slice own[MAX_SLICES / THREADS], all = {-INFINITY, 0, -INFINITY, NO_TOKEN};
@@ -279,11 +284,16 @@ static __global__ void __launch_bounds__(THREADS) sample_choose(KERNEL_JOB(Sampl
     int token = block_best(all.best).token;
     token = isfinite(log_sum) ? token : -1;
 
+    if (!job.samples) {
+        if (threadIdx.x == 0 && scores.draw.is_wanted)
+            job.step.tokens[scores.draw.token + 1] = max(token, 0);
+        return;
+    }
     Sample &sample = job.samples[blockIdx.x];
     if (threadIdx.x == 0) {
-        sample.token = token;
+        sample.token = job.step.drawn[blockIdx.x] = token;
         sample.logprob = token < 0 ? NAN : scores.logit(token) - log_sum;
-        if (token >= 0 && scores.draw.history >= 0)
+        if (token >= 0 && scores.draw.history >= 0 && scores.draw.is_wanted)
             scores.history(token)->seen += 2;
     }
     if (warp_index() == 0 && token >= 0)
@@ -294,4 +304,22 @@ void launch_sample(const Queue *queue, const SampleJob *job, int draws) {
     int blocks = divide_up(divide_up(job->vocabulary, SLICE_TOKENS), SLICE_WARPS);
     launch<sample_slices>(queue, dim3(blocks, draws), SLICE_WARPS * WARP, 0, *job);
     launch<sample_choose>(queue, draws, THREADS, 0, *job);
+}
+
+static __global__ void accept(KERNEL_JOB(AcceptJob) job) {
+    release_next_kernel();
+    int index = (int)(blockIdx.x * WARP + threadIdx.x);
+    Tip tip = job.tips[min(index, job.count - 1)];
+    await_earlier_kernels();
+    if (index >= job.count || tip.drafts == 0)
+        return;
+    Scores scores(job.sample, tip.draw);
+    int accepted = job.accepted[index] = accepted_drafts(&tip, &job.sample.step);
+    for (int i = 0; i <= accepted && scores.draw.history >= 0; i++)
+        if (int token = job.sample.step.drawn[tip.draw + i]; token >= 0)
+            scores.history(token)->seen += 2;
+}
+
+void launch_accept(const Queue *queue, const AcceptJob *job) {
+    launch<accept>(queue, divide_up(job->count, WARP), WARP, 0, *job);
 }

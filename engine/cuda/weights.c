@@ -11,6 +11,7 @@ enum { BUFFER_BYTES = 32 << 20, PIECE_BYTES = 1 << 20, COPY_THREADS = 8 };
 
 typedef struct {
     Arena *arena;
+    bool with_mtp;
     const Queue *queue; // NULL while counting
     uint8_t *staging;   // on the card: a matrix's tensors as the file has them
     size_t staging_bytes;
@@ -105,8 +106,9 @@ static PackJob load_matrix(Loader *loader, const Tensor *const *tensors, int cou
         matrix->format = common_format(matrix->format, format_of(tensors[i]));
     }
     loader->staging_bytes = MAX(loader->staging_bytes, staging.used);
+    matrix->unit_bytes = format_unit_bytes(matrix->format);
     matrix->expert_bytes =
-        format_unit_bytes(matrix->format) * howmany(matrix->rows, UNIT_ROWS) * (matrix->columns / UNIT_COLUMNS);
+        (size_t)matrix->unit_bytes * howmany(matrix->rows, UNIT_ROWS) * (matrix->columns / UNIT_COLUMNS);
     matrix->units = arena_take(loader->arena, job.experts, matrix->expert_bytes);
     if (loader->queue)
         launch_pack(loader->queue, &job);
@@ -117,14 +119,12 @@ static Matrix load_alone(Loader *loader, const Tensor *tensor) {
     return load_matrix(loader, &tensor, 1, false).matrix;
 }
 
-static Projection load_projection(Loader *loader, const Tensor *const *tensors, int count) {
-    Projection projection = {0};
+static void load_projection(Loader *loader, Projection *projection, const Tensor *const *tensors, int count) {
     for (int first = 0, end = 1; first < count; first = end++) {
         while (end < count && format_of(tensors[end]) == format_of(tensors[first]))
             end++;
-        projection.matrices[projection.count++] = load_matrix(loader, tensors + first, end - first, false).matrix;
+        projection->matrices[projection->count++] = load_matrix(loader, tensors + first, end - first, false).matrix;
     }
-    return projection;
 }
 
 static DeviceFeedForward load_feed_forward(Loader *loader, const FeedForward *ffn, const float *norm) {
@@ -138,18 +138,19 @@ static DeviceFeedForward load_feed_forward(Loader *loader, const FeedForward *ff
     return loaded;
 }
 
-static DeviceLayer load_layer(Loader *loader, const Layer *layer) {
+static DeviceLayer load_layer(Loader *loader, const Layer *layer, bool q_apart) {
     DeviceLayer loaded = {0};
     loaded.mixer_norm = load_vector(loader, &layer->mixer_norm);
     loaded.ffn_norm = load_vector(loader, &layer->ffn_norm);
     if (layer->is_attention) {
         const Tensor *inputs[] = {&layer->attention.q, &layer->attention.k, &layer->attention.v};
-        loaded.mixer_input = load_projection(loader, inputs, COUNT_OF(inputs));
+        load_projection(loader, &loaded.mixer_input, inputs, q_apart);
+        load_projection(loader, &loaded.mixer_input, inputs + q_apart, (int)COUNT_OF(inputs) - q_apart);
         loaded.q_norm = load_vector(loader, &layer->attention.q_norm);
         loaded.k_norm = load_vector(loader, &layer->attention.k_norm);
     } else {
         const Tensor *inputs[] = {&layer->gdn.qkv, &layer->gdn.gate, &layer->gdn.alpha, &layer->gdn.beta};
-        loaded.mixer_input = load_projection(loader, inputs, COUNT_OF(inputs));
+        load_projection(loader, &loaded.mixer_input, inputs, COUNT_OF(inputs));
         loaded.conv = load_vector(loader, &layer->gdn.conv);
         loaded.a = load_vector(loader, &layer->gdn.a);
         loaded.dt_bias = load_vector(loader, &layer->gdn.dt_bias);
@@ -158,17 +159,19 @@ static DeviceLayer load_layer(Loader *loader, const Layer *layer) {
     loaded.mixer_output = load_alone(loader, &layer->mixer_output);
     loaded.shared = load_feed_forward(loader, &layer->shared, loaded.ffn_norm);
     if (layer->router.rows) {
-        loaded.router = load_projection(loader, (const Tensor *[]){&layer->router, &layer->shared_router}, 2);
+        load_projection(loader, &loaded.router, (const Tensor *[]){&layer->router, &layer->shared_router}, 2);
         loaded.experts = load_feed_forward(loader, &layer->experts, loaded.ffn_norm);
     }
     return loaded;
 }
 
-static uint32_t *load_usable(Loader *loader, const Model *model) {
+static uint32_t *load_usable(Loader *loader, const Model *model, TokenType also_barred) {
     size_t words = howmany(model->shape.vocabulary_size, 32);
     uint32_t *bits = memory_zeroed(words, sizeof *bits), *loaded;
+    const int32_t *types = model->vocabulary.token_types;
     for (int token = 0; loader->queue && token < model->shape.vocabulary_size; token++)
-        bits[token / 32] |= (uint32_t)(model->vocabulary.token_types[token] != TOKEN_UNUSED) << token % 32;
+        bits[token / 32] |= (uint32_t)(types[token] != TOKEN_UNUSED && types[token] != (int32_t)also_barred)
+                            << token % 32;
     upload(loader, ARENA_TAKE(loader->arena, loaded, words), bits, words * sizeof *bits);
     free(bits);
     return loaded;
@@ -178,17 +181,25 @@ static void load_all(Loader *loader, const Model *model, Weights *weights) {
     ARENA_TAKE(loader->arena, loader->out_of_range, 1);
     weights->layers = memory_zeroed(model->shape.layer_count, sizeof *weights->layers);
     for (int i = 0; i < model->shape.layer_count; i++)
-        weights->layers[i] = load_layer(loader, &model->layers[i]);
+        weights->layers[i] = load_layer(loader, &model->layers[i], false);
     weights->embedding = place(loader, &model->embedding, loader->arena);
     weights->output_norm = load_vector(loader, &model->output_norm);
     weights->output = load_alone(loader, &model->output);
-    weights->usable = load_usable(loader, model);
+    weights->usable = load_usable(loader, model, TOKEN_UNUSED);
+    if (!loader->with_mtp)
+        return;
+    weights->mtp.layer = load_layer(loader, &model->mtp.layer, true);
+    weights->mtp.projection = load_alone(loader, &model->mtp.projection);
+    weights->mtp.embedding_norm = load_vector(loader, &model->mtp.embedding_norm);
+    weights->mtp.hidden_norm = load_vector(loader, &model->mtp.hidden_norm);
+    weights->mtp.output_norm = load_vector(loader, &model->mtp.output_norm);
+    weights->mtp.usable = load_usable(loader, model, TOKEN_CONTROL);
 }
 
 // Returns the bytes of the weights.
-static size_t count(const Model *model, size_t *staging_bytes) {
+static size_t count(const Model *model, bool with_mtp, size_t *staging_bytes) {
     Arena arena = {0};
-    Loader counter = {.arena = &arena};
+    Loader counter = {&arena, with_mtp};
     Weights weights;
     load_all(&counter, model, &weights);
     weights_free(&weights);
@@ -196,14 +207,14 @@ static size_t count(const Model *model, size_t *staging_bytes) {
     return arena.used;
 }
 
-size_t weights_bytes(const Model *model) {
+size_t weights_bytes(const Model *model, bool with_mtp) {
     size_t staging_bytes;
-    return count(model, &staging_bytes);
+    return count(model, with_mtp, &staging_bytes);
 }
 
-bool weights_load(Weights *weights, const Model *model, Arena *arena, const Queue *queue, Error *error) {
-    Loader loader = {.arena = arena, .queue = queue};
-    size_t size = count(model, &loader.staging_bytes);
+bool weights_load(Weights *weights, const Model *model, bool with_mtp, Arena *arena, const Queue *queue, Error *error) {
+    Loader loader = {arena, with_mtp, queue};
+    size_t size = count(model, with_mtp, &loader.staging_bytes);
     cudaMemsetAsync(arena->base + arena->used, 0, size, queue->stream);
     cudaMalloc((void **)&loader.staging, loader.staging_bytes);
     for (int i = 0; i < 2; i++)

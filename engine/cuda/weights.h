@@ -31,10 +31,16 @@ typedef struct {
     float *output_norm;
     Matrix output;
     uint32_t *usable; // a bit for each token that may be sampled
+    struct {
+        DeviceLayer layer; // the first matrix of its mixer_input is q alone
+        Matrix projection;
+        float *embedding_norm, *hidden_norm, *output_norm;
+        uint32_t *usable; // no control tokens: as drafts they would never be accepted
+    } mtp;
 } Weights;
 
-size_t weights_bytes(const Model *model);
+size_t weights_bytes(const Model *model, bool with_mtp);
 // Takes weights_bytes() from the arena, and for a while as much more of the card as the largest matrix has.
-bool weights_load(Weights *weights, const Model *model, Arena *arena, const Queue *queue, Error *error);
+bool weights_load(Weights *weights, const Model *model, bool with_mtp, Arena *arena, const Queue *queue, Error *error);
 // After a failed load too.
 void weights_free(Weights *weights);

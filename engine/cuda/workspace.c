@@ -23,8 +23,8 @@ static void take_for_mixers(Workspace *space, Arena *arena, const Shape *shape, 
     ARENA_TAKE(arena, space->gdn_outputs, rows * values);
     ARENA_TAKE(arena, space->rotations, rows * ROTARY_SIZE);
     ARENA_TAKE(arena, space->queries, rows * queries);
-    ARENA_TAKE(arena, space->partials, (size_t)MAX_PARTIALS * queries);
-    ARENA_TAKE(arena, space->partial_sums, (size_t)MAX_PARTIALS * shape->query_heads * 2);
+    ARENA_TAKE(arena, space->partials, (size_t)limits->partials * queries);
+    ARENA_TAKE(arena, space->partial_sums, (size_t)limits->partials * shape->query_heads * 2);
 }
 
 static void take_for_experts(Workspace *space, Arena *arena, const Shape *shape, size_t rows) {
@@ -52,5 +52,12 @@ Workspace workspace_take(Arena *arena, const Shape *shape, const EnginePlan *pla
     space.logits = take_output(arena, draws, shape->vocabulary_size);
     ARENA_TAKE(arena, space.slices, draws * howmany(shape->vocabulary_size, SLICE_TOKENS));
     ARENA_TAKE(arena, space.histories, (size_t)plan->slots * shape->vocabulary_size);
+    ARENA_TAKE(arena, space.drawn, draws);
+    if (plan->drafts) {
+        size_t kept = (size_t)shape->gdn_layer_count * (space.kept_rows = limits->draws);
+        ARENA_TAKE(arena, space.joined, 2 * rows * shape->width);
+        ARENA_TAKE(arena, space.changes, kept * shape->gdn_value_heads);
+        ARENA_TAKE(arena, space.conv_inputs, kept * gdn_conv_channels(shape));
+    }
     return space;
 }

@@ -18,6 +18,11 @@ typedef struct {
     float *partials, *partial_sums;
     Routing routing; // only its buffers
     Half *shared_hidden, *expert_hidden, *expert_outputs;
+    int32_t *drawn;
+    Half *joined;
+    int kept_rows; // of each GDN layer in the next two
+    StateChange *changes;
+    float *conv_inputs;
     Slice *slices;
     TokenHistory *histories;
 } Workspace;

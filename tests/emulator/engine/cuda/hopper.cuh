@@ -82,9 +82,8 @@ inline __m256 widen_eight(const Half *halves) {
     return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i *>(halves)));
 }
 
-template <int COUNT>
+template <bool TRANSPOSED = false, int COUNT>
 void group_product(float (&c)[COUNT][4], const uint32_t (&a)[4], uint64_t b) {
-    constexpr bool TRANSPOSED = COUNT == 32;
     Lanes<uint4> lanes({a[0], a[1], a[2], a[3]});
     uint32_t rows[2][8];
     for (unsigned i = 0; i < 16; i++)
@@ -113,4 +112,9 @@ inline void group_product(float (&c)[8][4], uint64_t a, uint64_t b, bool add) {
     if (!add)
         memset(c, 0, sizeof c);
     group_product(c, own, b);
+}
+
+template <int COUNT>
+void group_product_transposed(float (&c)[COUNT][4], const uint32_t (&a)[4], uint64_t b) {
+    group_product<true>(c, a, b);
 }

@@ -28,7 +28,13 @@ T load_streaming(const T *address) {
     return *address;
 }
 
-inline float load_fresh(const float *address) {
+template <class T>
+void store_streaming(T *address, T value) {
+    *address = value;
+}
+
+template <class T>
+T load_fresh(const T *address) {
     return *address;
 }
 

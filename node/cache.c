@@ -2,6 +2,8 @@
 
 #include <sys/param.h>
 
+enum { STRIDE = 16 }; // tokens that are compared at once
+
 void cache_init(Cache *cache, const CacheSize *size) {
     *cache = (Cache){
         .size = *size,
@@ -180,11 +182,16 @@ int checkpoint_overlap(const Checkpoint *checkpoint, Sequence *sequence) {
         else
             high = probe - 1;
     }
-    int start = low * BLOCK_TOKENS, overlap = start;
-    while (overlap < MIN(limit, start + BLOCK_TOKENS) &&
-           checkpoint->blocks[low]->tokens[overlap - start] == sequence->tokens[overlap])
-        overlap++;
-    return overlap;
+    int start = low * BLOCK_TOKENS;
+    if (start == limit)
+        return limit;
+    const int32_t *own = checkpoint->blocks[low]->tokens, *other = sequence->tokens + start;
+    int count = MIN(limit - start, BLOCK_TOKENS), same = 0;
+    while (same + STRIDE <= count && memcmp(own + same, other + same, STRIDE * sizeof *own) == 0)
+        same += STRIDE;
+    while (same < count && own[same] == other[same])
+        same++;
+    return start + same;
 }
 
 Checkpoint *cache_find_key(const Cache *cache, const Key *key) {

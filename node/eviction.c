@@ -2,15 +2,13 @@
 
 #include "node/job.h"
 
-#include <math.h>
-#include <sys/param.h>
-
 enum { SHARED_HITS = 3 }; // with so many, a checkpoint serves more than one line of a conversation
 
 // Conversations that take turns, and are too many to fit, would each be evicted just before their turn if all were
-// worth the same. A draw between 1 and 8 lets some stay for a hit, and hits keep them on.
-static double luck(const Checkpoint *checkpoint) {
-    return exp2(3 * pow(checkpoint->key.bytes[0] / 255.0, 3));
+// worth the same. A draw from the key, mostly low, lets some stay for a hit, and hits keep them on.
+static double lucky_likelihood(const Checkpoint *checkpoint) {
+    double draw = checkpoint->key.bytes[0] / 255.0, cube = draw * draw * draw;
+    return checkpoint->hits + checkpoint->turns ? 8 + 8 * cube : 1 + 7 * cube * cube;
 }
 
 static double likelihood(const Checkpoint *checkpoint) {
@@ -20,7 +18,7 @@ static double likelihood(const Checkpoint *checkpoint) {
         return 1e6;
     if (checkpoint->kind == CHECKPOINT_END)
         return 1;
-    return checkpoint->hits + checkpoint->turns ? 8 * cbrt(luck(checkpoint)) : luck(checkpoint);
+    return lucky_likelihood(checkpoint);
 }
 
 double checkpoint_value(const Cache *cache, const Checkpoint *checkpoint, double now) {
@@ -36,14 +34,17 @@ typedef struct {
 } Candidate;
 typedef ARRAY(Candidate) Candidates;
 
-static int compare_candidates(const void *left, const void *right) {
-    double a = ((const Candidate *)left)->rank, b = ((const Candidate *)right)->rank;
-    return (a > b) - (a < b);
-}
-
-static void sort_candidates(Candidates *candidates) {
-    if (candidates->count > 1)
-        qsort(candidates->items, candidates->count, sizeof(Candidate), compare_candidates);
+// Few are wanted of many, so they are not sorted.
+static Checkpoint *take_lowest(Candidates *candidates) {
+    if (candidates->count == 0)
+        return NULL;
+    Candidate *lowest = candidates->items;
+    for (size_t i = 1; i < candidates->count; i++)
+        if (candidates->items[i].rank < lowest->rank)
+            lowest = &candidates->items[i];
+    Checkpoint *checkpoint = lowest->checkpoint;
+    *lowest = candidates->items[--candidates->count];
+    return checkpoint;
 }
 
 // Frees the RAM for a copy of `newcomer`, at the cost of less valuable checkpoints only.
@@ -102,13 +103,13 @@ Room eviction_make_room(Cache *cache, int states, int blocks, double now) {
         if (checkpoint->copies[VRAM] == COPY_READY && checkpoint->pins[VRAM] == spill_pins)
             array_push(&candidates, (Candidate){checkpoint, checkpoint_value(cache, checkpoint, now)});
     }
-    sort_candidates(&candidates);
     int states_coming = 0, blocks_coming = 0;
-    for (size_t i = 0; i < candidates.count && !has_room(cache, states - states_coming, blocks - blocks_coming); i++) {
-        if (evict(cache, candidates.items[i].checkpoint, now))
+    while (candidates.count && !has_room(cache, states - states_coming, blocks - blocks_coming)) {
+        Checkpoint *victim = take_lowest(&candidates);
+        if (evict(cache, victim, now))
             continue;
         states_coming++;
-        blocks_coming += blocks_of_its_own(candidates.items[i].checkpoint);
+        blocks_coming += blocks_of_its_own(victim);
     }
     array_free(&candidates);
     if (has_room(cache, states, blocks))
@@ -123,12 +124,11 @@ static void demote(Checkpoint *checkpoint, Standing standing) {
 }
 
 // One is kept if losing it would leave a gap wider than the way from there to the newest.
-static void space_out(const Candidates *nearest_first, int newest) {
+static void space_out(Candidates *ancestors, int newest) {
     int above = newest;
-    for (size_t i = 0; i < nearest_first->count; i++) {
-        Checkpoint *checkpoint = nearest_first->items[i].checkpoint;
-        int below = i + 1 < nearest_first->count ? nearest_first->items[i + 1].checkpoint->position : 0;
-        bool is_kept = above - below > newest - above;
+    for (Checkpoint *checkpoint = take_lowest(ancestors), *next; checkpoint; checkpoint = next) {
+        next = take_lowest(ancestors);
+        bool is_kept = above - (next ? next->position : 0) > newest - above;
         demote(checkpoint, is_kept ? STANDING_OLDER : STANDING_STALE);
         if (is_kept)
             above = checkpoint->position;
@@ -154,7 +154,6 @@ void eviction_thin(Cache *cache, const Checkpoint *newest, Sequence *sequence, i
             demote(other, STANDING_STALE); // its reply came back in other tokens
         }
     }
-    sort_candidates(&ancestors);
     space_out(&ancestors, newest->position);
     array_free(&ancestors);
 }

@@ -32,7 +32,9 @@ void writer_consider(Writer *writer, const Cache *cache, const Costs *costs, Che
     int promised = 0; // by writes that are still to come
     for (size_t i = 0; i < cache->checkpoints.count; i++) {
         const Checkpoint *other = cache->checkpoints.items[i];
-        if (other->position >= checkpoint->position || checkpoint_overlap(other, sequence) < other->position)
+        int reach = other->storage == STORAGE_NONE ? other->stored_ancestor : other->position;
+        if (reach <= stored || other->position >= checkpoint->position ||
+            checkpoint_overlap(other, sequence) < other->position)
             continue;
         stored = MAX(stored, other->storage == STORAGE_DONE ? other->position : other->stored_ancestor);
         if (other->storage != STORAGE_NONE)

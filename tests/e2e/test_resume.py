@@ -33,13 +33,14 @@ def test_every_process_restarts_and_another_node_goes_on_from_the_store(cluster:
     is_tiny = cluster.model == str(TINY_MODEL)
     steady = cluster.node("--cache-ram", 0)
     router = cluster.router(nodes=[steady])
-    messages = opening(router, 1000 if is_tiny else 33000)
+    is_full_size = not is_tiny and cluster.device != "cpu"
+    messages = opening(router, 33000 if is_full_size else 1000)
     references = []
     for question in ("Say: once more", "What is the code for Anna?", "Say: unused"):
         references.append(chat(router, messages, thinking=True))
         messages += [references[-1].message, user(question)]
     assert [reply.tier for reply in references] == ["none", "vram", "vram"]
-    assert references[0].prompt_tokens > 32000 or is_tiny
+    assert references[0].prompt_tokens > 32000 or not is_full_size
     assert references[2].text == "The code for Anna is 48213." or not is_tiny
     router.stop()
     steady.stop()
@@ -60,5 +61,5 @@ def test_every_process_restarts_and_another_node_goes_on_from_the_store(cluster:
         daemon.kill()
 
     # At full size, the node must see for itself that fetching is faster.
-    store, node, router = start(cluster, "third", "--cache-ram", 0, *(EAGER if is_tiny else ()))
+    store, node, router = start(cluster, "third", "--cache-ram", 0, *(() if is_full_size else EAGER))
     check_resumed(chat(router, messages[:5], thinking=True), second, references[2], "third")

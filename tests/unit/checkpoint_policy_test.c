@@ -31,6 +31,21 @@ TEST(raw_prompts_with_a_shared_start_hit_it_from_the_third_on) {
     simulation_destroy(simulation);
 }
 
+TEST(a_long_system_prompt_serves_other_conversations_on_any_node) {
+    SimulatedStore store = {.seconds = 0.001};
+    for (int node = 0; node < 2; node++) {
+        Simulation *simulation = simulation_create((EnginePlan){0}, caching, &store, 1);
+        for (int i = 0; i < 2; i++) {
+            Call call = call_opening(1 + 2 * node + i, 20000, 50);
+            simulation_run(simulation, &call);
+            CHECK_EQUAL(call.cached_tokens, node + i ? 20000 : 0);
+            array_free(&call.tokens);
+        }
+        simulation_destroy(simulation);
+    }
+    simulated_store_free(&store);
+}
+
 TEST(tenants_share_nothing) {
     SimulatedStore store = {0};
     Simulation *simulation = simulation_create((EnginePlan){0}, caching, &store, 1);

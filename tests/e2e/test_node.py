@@ -23,6 +23,9 @@ def test_drafts_and_their_slice_never_change_the_text(cluster: Cluster) -> None:
         assert all(reply["choices"] == plain["choices"] for reply in drafting)
         if sampling["temperature"] == 0:
             assert all(0 < reply["baton"]["accepted_tokens"] <= reply["baton"]["drafted_tokens"] for reply in drafting)
+    # A story leaves so small a slice at once; single bytes start within it.
+    plain, *drafting = (complete(router, [16, 11, 220, 17, 11, 220, 18, 11] * 8, 40) for router in routers)
+    assert all(reply.bits == plain.bits for reply in drafting)
     routers[1].wait_for_log(r"drafted=[1-9]\d* accepted=[1-9]")
 
 

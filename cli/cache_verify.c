@@ -36,13 +36,13 @@ static bool scrub(Member *member, Findings *findings, Error *error) {
 
 static bool audit(Member *member, bool repair, Findings *findings, Error *error) {
     Store__Audit request = STORE__AUDIT__INIT;
-    request.suspects = (ProtobufCBinaryData){findings->bad_pieces.size, (uint8_t *)findings->bad_pieces.data};
     request.repair = repair;
     RpcReply reply;
-    if (!member_ask(member, &store_audit_method, &(RpcMessage){&request}, CACHE_TIMEOUT_MS, &reply, error))
+    if (!member_ask(member, &store_audit_method,
+                    &(RpcMessage){&request, findings->bad_pieces.data, findings->bad_pieces.size}, CACHE_TIMEOUT_MS,
+                    &reply, error))
         return false;
-    const Store__Audited *audited = reply.header;
-    buffer_append(&findings->bad_checkpoints, audited->damaged.data, audited->damaged.len);
+    buffer_append(&findings->bad_checkpoints, reply.payload, reply.payload_size);
     rpc_reply_free(&reply);
     return true;
 }

@@ -15,13 +15,12 @@ typedef struct {
 
 bool member_audit(Member *member, const Digest *suspect) {
     Store__Audit audit = STORE__AUDIT__INIT;
-    audit.suspects = key_field(suspect);
     audit.repair = true;
     RpcReply reply;
     Error error;
-    bool was_damaged =
-        member_ask(member, &store_audit_method, &(RpcMessage){&audit}, LOOKUP_TIMEOUT_MS, &reply, &error) &&
-        ((const Store__Audited *)reply.header)->damaged.len > 0;
+    bool was_damaged = member_ask(member, &store_audit_method, &(RpcMessage){&audit, suspect, sizeof *suspect},
+                                  LOOKUP_TIMEOUT_MS, &reply, &error) &&
+                       reply.payload_size > 0;
     rpc_reply_free(&reply);
     return was_damaged;
 }

@@ -24,10 +24,6 @@ static const Key *named_key(const RpcCall *call, Error *error) {
     return checked_key(((const Store__Name *)rpc_request(call)->header)->key, error);
 }
 
-static ProtobufCBinaryData keys_field(const KeyList *keys) {
-    return (ProtobufCBinaryData){keys->count * sizeof(Key), (uint8_t *)keys->items};
-}
-
 bool query_hello(const Shelf *shelf, RpcCall *call, Error *error) {
     Txn txn;
     database_read(shelf->directory.checkpoints, &txn);
@@ -177,7 +173,7 @@ bool query_scrub(const Shelf *shelf, RpcCall *call, Error *error) {
         }
         ok = database_read_end(&txn, error);
     }
-    scrubbed.damaged = keys_field(&damaged);
+    scrubbed.damaged = (ProtobufCBinaryData){damaged.count * sizeof(Key), (uint8_t *)damaged.items};
     scrubbed.next = (ProtobufCBinaryData){walk.key_size, walk.key};
     ok = ok && answer(call, &scrubbed);
     array_free(&damaged);
@@ -185,15 +181,15 @@ bool query_scrub(const Shelf *shelf, RpcCall *call, Error *error) {
 }
 
 bool query_audit(const Shelf *shelf, RpcCall *call, Error *error) {
-    const Store__Audit *audit = rpc_request(call)->header;
+    const RpcMessage *request = rpc_request(call);
+    const Store__Audit *audit = request->header;
     KeyList damaged = {0};
-    Bytes suspects = {audit->suspects.data, audit->suspects.len};
+    Bytes suspects = {request->payload, request->payload_size};
     bool ok = upkeep_audit(shelf->directory.checkpoints, suspects, audit->repair, &damaged, error);
     if (ok && audit->repair && damaged.count)
         log_warn("dropped %zu damaged checkpoints", damaged.count);
-    Store__Audited audited = STORE__AUDITED__INIT;
-    audited.damaged = keys_field(&damaged);
-    ok = ok && answer(call, &audited);
+    if (ok)
+        rpc_reply(call, &(RpcMessage){NULL, damaged.items, damaged.count * sizeof(Key)});
     array_free(&damaged);
     return ok;
 }

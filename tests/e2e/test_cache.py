@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from cluster import Cluster, wait_until
+from cluster import ROOT, Cluster, wait_until
 from conversation import EAGER, complete, stored, wait_stored
 
 pytestmark = pytest.mark.tiny
@@ -114,6 +114,12 @@ def test_an_export_moves_to_other_stores_and_a_cut_one_is_refused(cluster, direc
     file.write_bytes(file.read_bytes()[:-1000])
     assert "cut short" in cluster.run("cache", "import", file, "--dir", tmp_path / "new", status=1).stderr
     assert "not a file of" in cluster.run("cache", "import", directory / "FORMAT", *places, status=1).stderr
+
+
+def test_an_export_of_the_first_release_still_imports(cluster, tmp_path):
+    cache(cluster, "import", ROOT / "tests/formats/export-1.baton", "--dir", tmp_path / "new")
+    entries = cache(cluster, "ls", "--dir", tmp_path / "new", "--sort", "tokens")
+    assert [(entry["tenant"], entry["tokens"]) for entry in entries] == [("ann", 600), ("ann", 300)]
 
 
 def test_verify_finds_damage_and_repairs_it_from_a_replica(cluster, directory, tmp_path):

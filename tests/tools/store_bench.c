@@ -125,10 +125,11 @@ static void add_small_checkpoints(Txn *txn, void *context) {
     for (int index = *(int *)context; index < *(int *)context + BATCH; index++) {
         tokens[SHARED_TOKENS] = index;
         Key key = key_after(&base, tokens + KEY_BLOCK_TOKENS, small_position(index) - KEY_BLOCK_TOKENS);
-        Digest digests[] = {key, root, root};
-        const uint32_t encoded[] = {4, 1, 4, 0, 0, 0, 0};
-        piece_add(txn, &key, BYTES_OF(&encoded), 1);
-        piece_add(txn, &root, BYTES_OF(&encoded), 1);
+        const uint32_t encoded[] = {4, 1, 4, 0, 0, 0, 0}; // four zero bytes
+        Digest shared = codec_digest(&root, &encoded[6], 4);
+        Digest digests[] = {codec_digest(&key, &encoded[6], 4), shared, shared};
+        piece_add(txn, &digests[0], BYTES_OF(&encoded), 1);
+        piece_add(txn, &shared, BYTES_OF(&encoded), 1);
         Store__Manifest manifest = STORE__MANIFEST__INIT;
         manifest.key = manifest.conversation = key_field(&key);
         manifest.base_key = manifest.fingerprint = key_field(&base);

@@ -7,6 +7,7 @@
 
 #include <fcntl.h>
 #include <signal.h>
+#include <stdio.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -275,4 +276,37 @@ TEST(pieces_come_back_exactly_and_damage_is_noticed) {
         free(back);
         free(bytes);
     }
+}
+
+// tests/formats holds what release 0.1 wrote. It is never regenerated: a new format adds files of its own.
+TEST(a_directory_of_the_first_release_still_opens) {
+    bench_open(&bench, 1, MIB, 4000, 8);
+    bench_stop(&bench, 0);
+    const char *names[] = {"FORMAT", "checkpoints.mdb", "responses.mdb"};
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        char path[64];
+        static char bytes[MIB];
+        (void)snprintf(path, sizeof path, "tests/formats/store-1/%s", names[i]);
+        int file = open(path, O_RDONLY);
+        ssize_t size = read(file, bytes, sizeof bytes);
+        CHECK(size > 0 && close(file) == 0);
+        (void)snprintf(path, sizeof path, "a/%s", names[i]);
+        check_temporary_file(path, bytes, (size_t)size);
+    }
+    bench_start(&bench, 0);
+    bench_connect(&bench, 0);
+    talk_init(&talk, "ann", 1, 0);
+    CHECK_EQUAL(talk_resume(&bench, &talk, 4096, NULL), 600);
+    CHECK_EQUAL(talk_resume(&bench, &talk, 599, NULL), 300);
+    Error error;
+    size_t size;
+    char *response = store_response_get(bench.client, "ann", "resp_1", &size, &error);
+    CHECK_OK(response, error);
+    CHECK_STRING(response, "kept");
+    free(response);
+    talk_put(&bench, &talk, 700);
+    CHECK_EQUAL(talk.traffic.bytes, 4000 + (700 - 512) * 8); // its blocks have the same names as ever
+    CHECK_OK(store_expire(bench.stores[0], INT64_MAX, &error), error);
+    CHECK_EQUAL(bench_sums(&bench, 0).used_bytes, 0);
+    bench_close(&bench);
 }

@@ -54,3 +54,9 @@ char *files_cache_path(const char *name) {
         return string_format("%s/%s", cache, name);
     return string_format("%s/.cache/%s", home && *home ? home : ".", name);
 }
+
+void files_raise_limit(void) {
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) == 0)
+        setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max});
+}

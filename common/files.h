@@ -14,3 +14,5 @@ void files_remove_tree(const char *path);
 bool files_replace(const char *path, const void *bytes, size_t size, mode_t mode, Error *error);
 // `name` in the user's cache folder: $XDG_CACHE_HOME, or ~/.cache. The caller frees it.
 char *files_cache_path(const char *name);
+// For a daemon with many connections: the usual soft limit is 1,024 descriptors.
+void files_raise_limit(void);

@@ -1,13 +1,13 @@
 #include "router/router.h"
 
 #include "common/clock.h"
+#include "common/files.h"
 #include "common/log.h"
 #include "common/thread.h"
 #include "router/api/endpoints.h"
 #include "router/exchange.h"
 
 #include <signal.h>
-#include <sys/resource.h>
 
 enum { MAX_WORKERS = 16, STORE_WORKERS = 16, STOP_TICK_MS = 20, TOKEN_CACHE_BYTES = 128 << 20 };
 
@@ -53,13 +53,6 @@ static void begin_stopping(void *argument) {
 static void *run_loop(void *loop) {
     event_base_dispatch(loop_base(loop));
     return NULL;
-}
-
-// Each stream holds a descriptor, and the usual soft limit is 1,024.
-static void raise_descriptor_limit(void) {
-    struct rlimit limit;
-    if (getrlimit(RLIMIT_NOFILE, &limit) == 0)
-        setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max});
 }
 
 static bool open_peers(Router *router, Error *error) {
@@ -112,7 +105,7 @@ static void close_parts(Router *router) {
 }
 
 Router *router_open(const RouterSettings *settings, Error *error) {
-    raise_descriptor_limit();
+    files_raise_limit();
     Router *router = memory_zeroed(1, sizeof *router);
     router->gateway.settings = *settings;
     if (!open_parts(router, error)) {

@@ -3,7 +3,7 @@
 import random
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from cluster import Cluster, Daemon, Router
 
@@ -47,7 +47,7 @@ def chat(router: Router, messages: list[Message], thinking: bool = False, max_to
     template = {"enable_thinking": thinking, **extra.pop("chat_template_kwargs", {})}
     body = router.client.chat.completions.create(
         model="any",
-        messages=messages,
+        messages=cast(Any, messages),
         temperature=0,
         max_tokens=max_tokens,
         logprobs=True,

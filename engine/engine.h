@@ -51,13 +51,15 @@ typedef struct {
     const uint32_t *mask; // NULL, or a bit for each token that may be chosen
     int draft_count;      // 0 to EnginePlan.drafts
     int draft_vocabulary; // drafts are among the ids below this multiple of 256 (or a larger one of the step); 0 is all
+    const uint32_t *steady; // with a mask and drafts: a bit for each token after which the mask holds; NULL for none
 } StepItem;
 
-// Only the leading one-token items may draft, and they need a sampler and have no mask or capture. Blocks, context and
+// Only the leading one-token items may draft, and they need a sampler and have no capture. Blocks, context and
 // step_tokens must cover 1 + draft_count tokens. The MTP block drafts by the sampler's own rules and noise. The trunk
 // then runs the token and its drafts (a probe sees all those rows, and nothing of the MTP block), and samples as plain
-// decoding would. A draft is accepted when those before it are, it is what was sampled there, and it is not a control
-// token. So the text is the same with and without drafts, and a state never runs past the end of a turn.
+// decoding would. A draft is accepted when those before it are, it is what was sampled there, it is not a control
+// token and, with a mask, it is in `steady`. Every row samples under the mask; the MTP block drafts without it. So the
+// text is the same with and without drafts, and a state never runs past the end of a turn.
 typedef struct {
     int count; // 1 + the accepted drafts, which is how far a drafting item's state has advanced; 0 without a sampler
     Sample samples[MAX_DRAFTS + 1];

@@ -75,6 +75,11 @@ static int logit_rows(const StepItem *item) {
     return item->sampler < 0 ? 0 : 1 + item->draft_count;
 }
 
+static bool may_pass(const Vocabulary *vocabulary, const StepItem *item, int32_t token) {
+    return vocabulary->token_types[token] != TOKEN_CONTROL &&
+           (!item->mask || (item->steady && item->steady[token / 32] >> token % 32 & 1));
+}
+
 // Samples as plain decoding would, for as long as that leads to the next draft.
 static void sample_task(void *context, size_t index, int thread) {
     const Cpu *cpu = context;
@@ -90,7 +95,7 @@ static void sample_task(void *context, size_t index, int thread) {
                                    item->position + consumed, cpu_scratch(cpu, thread));
         result->samples[result->count++] = sample;
         if (consumed < item->token_count &&
-            (sample.token != item->tokens[consumed] || vocabulary->token_types[sample.token] == TOKEN_CONTROL))
+            (sample.token != item->tokens[consumed] || !may_pass(vocabulary, item, sample.token)))
             break;
     }
 }

@@ -84,6 +84,7 @@ static void compare_batch(const Pair *pair, int count, bool is_mixed, int length
     Reply *replies[] = {memory_zeroed((size_t)count, sizeof(Reply)), memory_zeroed((size_t)count, sizeof(Reply))};
     int32_t *tokens = rig_tokens(pair->model, DRAFT_PROMPT_TOKENS, 1), block = REPLY_BLOCKS * count;
     StepItem prompt = {count, 0, tokens, DRAFT_PROMPT_TOKENS, &block, .sampler = -1};
+    uint32_t *mask = rig_mask(pair->model, 11), *steady = rig_mask(pair->model, 3);
     for (int side = 0; side < 2; side++) {
         Engine *engine = side ? pair->subject : pair->reference;
         for (int i = 0; i < count; i++) {
@@ -94,6 +95,8 @@ static void compare_batch(const Pair *pair, int count, bool is_mixed, int length
             // Greedy drafts of seeded weights are all rejected, whatever they are, so they would tell nothing.
             int number = 3 * count + i + (pair->model->is_seeded && i % 3 == 1);
             rig_ask(engine, pair->model, i, message, sampling_for(pair->model, number), &replies[side][i]);
+            replies[side][i].mask = i % 4 < 2 && is_mixed ? mask : NULL;
+            replies[side][i].steady = i % 4 == 0 ? steady : NULL;
         }
         rig_reply(engine, replies[side], count, length, is_mixed ? &prompt : NULL);
         for (int i = 0; i < count; i++) {
@@ -107,6 +110,8 @@ static void compare_batch(const Pair *pair, int count, bool is_mixed, int length
         if (agree(&replies[0][i], &replies[1][i], tally))
             compare_first_layer(pair, i, scores);
     }
+    free(mask);
+    free(steady);
     free(tokens);
     free(replies[0]);
     free(replies[1]);

@@ -96,6 +96,24 @@ TEST(drafts_change_no_bit) {
                     (Sampling){3, 6, 0, 1, 0, 0, 0, 1});
 }
 
+TEST(under_a_mask_only_steady_drafts_are_accepted) {
+    enum { LENGTH = 40 };
+    Model *model = rig_model(TINY_MODEL_PATH);
+    Engine *engine = rig_engine(model, (EngineOptions){DEVICE_CPU, KV_Q8, .drafts = MAX_DRAFTS});
+    uint32_t *mask = rig_mask(model, 11), *steady = rig_mask(model, 3);
+    Reply replies[] = {{0, 0, mask}, {3, 0, mask}, {3, 0, mask, steady}};
+    for (int i = 0; i < 3; i++)
+        rig_ask(engine, model, i, "Tell a story.", sampled, &replies[i]);
+    rig_reply(engine, replies, 3, LENGTH, NULL);
+    for (int i = 1; i < 3; i++)
+        CHECK(memcmp(replies[i].samples, replies[0].samples, sizeof replies[0].samples) == 0);
+    CHECK(replies[1].rounds == LENGTH - 1 && replies[2].rounds < LENGTH - 5);
+    free(mask);
+    free(steady);
+    engine_close(engine);
+    model_close(model);
+}
+
 TEST(a_model_without_mtp_has_no_drafts) {
     Model *model = rig_model("seeded:0.8b,mtp=0");
     EnginePlan plan;

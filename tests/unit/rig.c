@@ -120,6 +120,17 @@ void rig_ask(Engine *engine, const Model *model, int number, const char *message
     tokenizer_close(tokenizer);
 }
 
+uint32_t *rig_mask(const Model *model, int period) {
+    uint32_t *mask = memory_zeroed((size_t)howmany(model->shape.vocabulary_size, 32), sizeof *mask);
+    for (int token = 0; token < model->shape.vocabulary_size; token++)
+        mask[token / 32] |= (uint32_t)(token % period != 0) << token % 32;
+    return mask;
+}
+
+static bool is_in(const uint32_t *mask, int32_t token) {
+    return mask && mask[token / 32] >> token % 32 & 1;
+}
+
 void rig_reply(Engine *engine, Reply *replies, int count, int length, const StepItem *beside) {
     StepItem *items = memory_alloc((size_t)count + 1, sizeof *items);
     StepResult *results = memory_alloc((size_t)count + 1, sizeof *results);
@@ -135,7 +146,9 @@ void rig_reply(Engine *engine, Reply *replies, int count, int length, const Step
                                              reply->blocks,
                                              .sampler = i,
                                              .draft_count = MIN(reply->drafts, length - reply->length - 1),
-                                             .draft_vocabulary = reply->draft_vocabulary};
+                                             .draft_vocabulary = reply->draft_vocabulary,
+                                             .mask = reply->mask,
+                                             .steady = reply->steady};
         }
         if (beside)
             items[active] = *beside;
@@ -145,7 +158,9 @@ void rig_reply(Engine *engine, Reply *replies, int count, int length, const Step
             Reply *reply = &replies[items[i].state];
             CHECK(results[i].count >= 1 && results[i].count <= 1 + items[i].draft_count);
             for (int n = 0; n < results[i].count; n++) {
-                CHECK(results[i].samples[n].token >= 0);
+                int32_t token = results[i].samples[n].token;
+                CHECK(token >= 0 && (!reply->mask || is_in(reply->mask, token)));
+                CHECK(!reply->mask || n == results[i].count - 1 || is_in(reply->steady, token));
                 reply->samples[reply->length++] = results[i].samples[n];
             }
             reply->position += results[i].count;

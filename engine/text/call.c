@@ -43,6 +43,11 @@ static Match take_named_tag(Text *text, Text opening, Text *name) {
     return MAYBE;
 }
 
+bool call_can_name(Text name) {
+    Text rest = name, shorter;
+    return name.length <= MAX_NAME_BYTES && take_named_tag(&rest, TEXT(""), &shorter) == MAYBE;
+}
+
 static void send_event(const CallParser *call, ReplyEventKind kind, Text text) {
     if (text.length)
         call->options->sink(call->options->context, &(ReplyEvent){kind, text, call->index});

@@ -30,6 +30,9 @@ typedef struct {
     Buffer out;
 } CallParser;
 
+// Whether a function or a parameter of this name would be read back.
+bool call_can_name(Text name);
+
 // `call` is {0} or has been used before.
 void call_start(CallParser *call, const ReplyOptions *options, int index);
 void call_feed(CallParser *call, Text text);

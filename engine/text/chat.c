@@ -4,8 +4,6 @@
 #include "engine/text/json.h"
 #include "engine/text/template.h"
 
-#include <json-c/linkhash.h>
-
 struct ChatFormat {
     const Tokenizer *tokenizer;
     ChatVariant variant;
@@ -119,7 +117,7 @@ static void put_value(Writer *writer, json_object *value) {
     if (type == JSON_STRING)
         put(writer, json_string(value), MATCH_NONE);
     else if (writer->format->variant.has_python_scalars && (type == JSON_NULL || type == JSON_BOOLEAN))
-        put_markup(writer, !value ? "None" : json_object_get_boolean(value) ? "True" : "False");
+        put(writer, json_python_word(value), MATCH_NONE);
     else
         json_spell(&writer->pending, value);
 }
@@ -132,8 +130,7 @@ static void put_call(Writer *writer, const ChatCall *call) {
     put_markup(writer, "<tool_call>\n<function=");
     put(writer, call->name, MATCH_NONE);
     put_markup(writer, ">\n");
-    struct lh_entry *entry = call->arguments ? lh_table_head(json_object_get_object(call->arguments)) : NULL;
-    for (; entry; entry = entry->next) {
+    for (struct lh_entry *entry = json_first_member(call->arguments); entry; entry = entry->next) {
         put_markup(writer, "<parameter=");
         put(writer, text_of_string(lh_entry_k(entry)), MATCH_NONE);
         put_markup(writer, ">\n");

@@ -1,6 +1,5 @@
 #include "engine/text/json.h"
 
-#include <json-c/linkhash.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -11,6 +10,18 @@ json_object *json_member(json_object *object, const char *key) {
     json_object *member = NULL;
     json_object_object_get_ex(object, key, &member);
     return member;
+}
+
+struct lh_entry *json_first_member(json_object *object) {
+    return json_object_is_type(object, json_type_object) ? lh_table_head(json_object_get_object(object)) : NULL;
+}
+
+bool json_is_false(json_object *boolean) {
+    return json_object_is_type(boolean, json_type_boolean) && !json_object_get_boolean(boolean);
+}
+
+Text json_python_word(json_object *value) {
+    return !value ? TEXT("None") : json_is_false(value) ? TEXT("False") : TEXT("True");
 }
 
 size_t json_item_count(json_object *array) {
@@ -78,7 +89,7 @@ void json_spell(Buffer *out, json_object *value) {
     JsonType type = json_type_of(value);
     if (type == JSON_OBJECT) {
         text_append(out, TEXT("{"));
-        for (struct lh_entry *entry = lh_table_head(json_object_get_object(value)); entry; entry = entry->next) {
+        for (struct lh_entry *entry = json_first_member(value); entry; entry = entry->next) {
             spell_string(out, text_of_string(lh_entry_k(entry)));
             text_append(out, TEXT(": "));
             json_spell(out, lh_entry_v(entry));
@@ -106,14 +117,8 @@ void json_spell(Buffer *out, json_object *value) {
 }
 
 // Each take_ function moves *text past what it names and says whether that was there.
-static bool take(Text *text, Text literal) {
-    bool found = text_starts_with(*text, literal);
-    *text = text_from(*text, found ? literal.length : 0);
-    return found;
-}
-
 static bool take_one_of(Text *text, const char *set) {
-    return text->length && !text_skip(text_before(*text, 1), set).length && take(text, text_before(*text, 1));
+    return text->length && !text_skip(text_before(*text, 1), set).length && text_take(text, text_before(*text, 1));
 }
 
 static bool take_digits(Text *text) {
@@ -124,15 +129,15 @@ static bool take_digits(Text *text) {
 
 static bool take_mark(Text *text, Text mark) {
     *text = text_skip(*text, ASCII_SPACE);
-    return take(text, mark);
+    return text_take(text, mark);
 }
 
 static JsonType take_number(Text *text) {
-    take(text, TEXT("-"));
-    if (!take(text, TEXT("0")) && !take_digits(text))
+    text_take(text, TEXT("-"));
+    if (!text_take(text, TEXT("0")) && !take_digits(text))
         return 0;
     size_t after_integer = text->length;
-    if (take(text, TEXT(".")) && !take_digits(text))
+    if (text_take(text, TEXT(".")) && !take_digits(text))
         return 0;
     if (take_one_of(text, "eE")) {
         take_one_of(text, "+-");
@@ -143,14 +148,14 @@ static JsonType take_number(Text *text) {
 }
 
 static bool take_rest_of_string(Text *text) {
-    while (!take(text, TEXT("\""))) {
+    while (!text_take(text, TEXT("\""))) {
         if (!text->length || (uint8_t)text->bytes[0] < 0x20)
             return false;
-        if (take(text, TEXT("\\u"))) {
+        if (text_take(text, TEXT("\\u"))) {
             for (int i = 0; i < 4; i++)
                 if (!take_one_of(text, "0123456789abcdefABCDEF"))
                     return false;
-        } else if (!take(text, TEXT("\\"))) {
+        } else if (!text_take(text, TEXT("\\"))) {
             *text = text_from(*text, 1);
         } else if (!take_one_of(text, "\"\\/bfnrt")) {
             return false;
@@ -162,11 +167,11 @@ static bool take_rest_of_string(Text *text) {
 static JsonType take_value(Text *text, int depth) {
     if (take_mark(text, TEXT("\"")))
         return take_rest_of_string(text) ? JSON_STRING : 0;
-    if (take(text, TEXT("null")))
+    if (text_take(text, TEXT("null")))
         return JSON_NULL;
-    if (take(text, TEXT("true")) || take(text, TEXT("false")))
+    if (text_take(text, TEXT("true")) || text_take(text, TEXT("false")))
         return JSON_BOOLEAN;
-    JsonType type = take(text, TEXT("{")) ? JSON_OBJECT : take(text, TEXT("[")) ? JSON_ARRAY : 0;
+    JsonType type = text_take(text, TEXT("{")) ? JSON_OBJECT : text_take(text, TEXT("[")) ? JSON_ARRAY : 0;
     if (!type)
         return take_number(text);
     Text closer = type == JSON_OBJECT ? TEXT("}") : TEXT("]");
@@ -179,7 +184,7 @@ static JsonType take_value(Text *text, int depth) {
         if (depth == MAX_DEPTH || !take_value(text, depth + 1))
             return 0;
     } while (take_mark(text, TEXT(",")));
-    return take(text, closer) ? type : 0;
+    return text_take(text, closer) ? type : 0;
 }
 
 JsonType json_classify(Text text) {

@@ -4,6 +4,7 @@
 #include "engine/text/text.h"
 
 #include <json-c/json_object.h>
+#include <json-c/linkhash.h>
 
 // Bits, so that a schema's types are a set. A number with no fraction or exponent is an integer.
 typedef enum {
@@ -19,6 +20,8 @@ typedef enum {
 
 // Appends the value as Python's json.dumps(value, ensure_ascii=False) spells it, which is what the model was taught.
 void json_spell(Buffer *out, json_object *value);
+// Python's own spelling of null, true or false.
+Text json_python_word(json_object *value);
 // Appends the inside of a JSON string.
 void json_escape(Buffer *out, Text text);
 
@@ -28,5 +31,7 @@ JsonType json_type_of(json_object *value);
 
 // These take any value, NULL included, and give nothing if it is of another type.
 json_object *json_member(json_object *object, const char *key);
+struct lh_entry *json_first_member(json_object *object);
+bool json_is_false(json_object *boolean);
 size_t json_item_count(json_object *array);
 Text json_string(json_object *string);

@@ -41,6 +41,13 @@ static inline bool text_ends_with(Text text, Text suffix) {
     return text.length >= suffix.length && text_equals(text_from(text, text.length - suffix.length), suffix);
 }
 
+// Moves *text past `prefix`, if it starts with that.
+static inline bool text_take(Text *text, Text prefix) {
+    bool found = text_starts_with(*text, prefix);
+    *text = text_from(*text, found ? prefix.length : 0);
+    return found;
+}
+
 // The offset of the first `needle`, or the text's length if there is none.
 size_t text_find(Text text, Text needle);
 bool text_contains(Text text, Text needle);

@@ -8,6 +8,7 @@ from typing import Any
 import pytest
 from cluster import ROOT, TINY_MODEL, Cluster, Router
 from hub import Hub
+from text_driver import Ask, driver_path, text_driver
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -60,3 +61,18 @@ def hub(tmp_path: Path) -> Iterator[Hub]:
 def expected() -> Any:
     """What transformers computes for the tiny model."""
     return json.loads(TINY_MODEL.with_name("expected.json").read_text())
+
+
+@pytest.fixture(scope="session")
+def driver(pytestconfig: pytest.Config) -> Path:
+    path = driver_path(pytestconfig.getoption("baton"))
+    if not path.exists():
+        pytest.skip("tests/tools/text_driver is not built beside the binary")
+    return path
+
+
+@pytest.fixture(scope="module")
+def ask(driver: Path) -> Iterator[Ask]:
+    """Sends a request to engine/text, with the tiny model's vocabulary and template."""
+    with text_driver(driver, TINY_MODEL) as ask:
+        yield ask

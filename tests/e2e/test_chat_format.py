@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from cluster import TINY_MODEL
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from text_driver import driver_path, text_driver
+from text_driver import text_driver
 
 TURN_END, SYSTEM_END, FIRST_USER_END, HEADER, QUERY_HEADER = 1, 2, 4, 8, 16
 CONTROL, THINK = 1008, 1015  # the first added token, and <think>
@@ -120,24 +120,11 @@ def compare_with_jinja(ask, count):
         assert ask(**request)["ids"] == ask(encode=template.render(add_generation_prompt=True, **request))["ids"], seed
 
 
-@pytest.fixture(scope="module")
-def baton(pytestconfig):
-    if not driver_path(pytestconfig.getoption("baton")).exists():
-        pytest.skip("tests/tools/text_driver is not built beside the binary")
-    return pytestconfig.getoption("baton")
-
-
-@pytest.fixture(scope="module")
-def ask(baton):
-    with text_driver(baton, TINY_MODEL) as ask:
-        yield ask
-
-
 def test_the_tiny_template(ask):
     compare_with_jinja(ask, 500)
 
 
-def test_the_official_templates(baton, pytestconfig):
+def test_the_official_templates(driver, pytestconfig):
     folder = pytestconfig.getoption("templates")
     if not folder:
         pytest.skip("the official templates are not in the repository; give --templates=FOLDER")
@@ -145,7 +132,7 @@ def test_the_official_templates(baton, pytestconfig):
     assert paths
     for path in paths:
         print(path)
-        with text_driver(baton, TINY_MODEL, path) as ask:
+        with text_driver(driver, TINY_MODEL, path) as ask:
             compare_with_jinja(ask, 2000)
 
 
@@ -166,19 +153,19 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_variants_are_recognised(baton, ask, tmp_path, variant):
+def test_variants_are_recognised(driver, ask, tmp_path, variant):
     source = ask()["template"]
     for old, new in VARIANTS[variant]:
         assert old in source
         source = source.replace(old, new)
     (tmp_path / "t.jinja").write_text(source)
-    with text_driver(baton, TINY_MODEL, tmp_path / "t.jinja") as other:
+    with text_driver(driver, TINY_MODEL, tmp_path / "t.jinja") as other:
         compare_with_jinja(other, 60)
 
 
-def test_a_foreign_template_is_refused(baton, tmp_path):
+def test_a_foreign_template_is_refused(driver, tmp_path):
     (tmp_path / "t.jinja").write_text("{% for m in messages %}[INST]{{ m.content }}[/INST]{% endfor %}")
-    result = subprocess.run([driver_path(baton), TINY_MODEL, tmp_path / "t.jinja"], input=b"", capture_output=True)
+    result = subprocess.run([driver, TINY_MODEL, tmp_path / "t.jinja"], input=b"", capture_output=True)
     assert b"not of the Qwen3.5 family" in result.stderr
 
 

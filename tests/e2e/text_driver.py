@@ -15,9 +15,9 @@ def driver_path(baton: str | Path) -> Path:
 
 
 @contextmanager
-def text_driver(baton: str | Path, *arguments: str | Path) -> Iterator[Ask]:
+def text_driver(driver: Path, *arguments: str | Path) -> Iterator[Ask]:
     """Gives a function that sends its keyword arguments as one request, and returns the reply."""
-    with subprocess.Popen([driver_path(baton), *arguments], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+    with subprocess.Popen([driver, *arguments], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
 
         def ask(**request: Any) -> Any:
             assert process.stdin and process.stdout

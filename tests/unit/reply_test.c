@@ -52,24 +52,12 @@ static void record(void *context, const ReplyEvent *event) {
     text_append(&transcript->text, event->text);
 }
 
-static int32_t byte_token(char byte) {
-    int32_t token = 0;
-    while (!text_equals(tokenizer_bytes(tiny_tokenizer(), token), (Text){&byte, 1}))
-        token++;
-    return token;
-}
-
 static TokenList spell(Text text, bool by_bytes) {
+    if (by_bytes)
+        return tiny_tokens_by_bytes(text);
     TokenList tokens = {0};
     Error error;
-    if (!by_bytes)
-        CHECK_OK(tokenizer_encode(tiny_tokenizer(), text, MATCH_ALL, &tokens, &error), error);
-    while (by_bytes && text.length) {
-        size_t offset;
-        int32_t token = tokenizer_find_added(tiny_tokenizer(), text, MATCH_ALL, &offset);
-        token_list_add(&tokens, offset ? byte_token(text.bytes[0]) : token);
-        text = text_from(text, tokenizer_bytes(tiny_tokenizer(), tokens.ids[tokens.count - 1]).length);
-    }
+    CHECK_OK(tokenizer_encode(tiny_tokenizer(), text, MATCH_ALL, &tokens, &error), error);
     return tokens;
 }
 

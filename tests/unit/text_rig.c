@@ -17,6 +17,28 @@ const Tokenizer *tiny_tokenizer(void) {
     return tokenizer;
 }
 
+static int32_t byte_token(char byte) {
+    static int32_t tokens[256];
+    int32_t *token = &tokens[(uint8_t)byte];
+    while (!text_equals(tokenizer_bytes(tiny_tokenizer(), *token), (Text){&byte, 1}))
+        ++*token;
+    return *token;
+}
+
+TokenList tiny_tokens_by_bytes(Text text) {
+    TokenList tokens = {0};
+    while (text.length) {
+        size_t offset;
+        int32_t added = tokenizer_find_added(tiny_tokenizer(), text, MATCH_ALL, &offset);
+        for (size_t at = 0; at < offset; at++)
+            token_list_add(&tokens, byte_token(text.bytes[at]));
+        if (added >= 0)
+            token_list_add(&tokens, added);
+        text = text_from(text, offset + tokenizer_bytes(tiny_tokenizer(), added).length);
+    }
+    return tokens;
+}
+
 void append_random_pieces(Buffer *out, const char *const *pieces, size_t count, int most, uint64_t *seed) {
     for (uint64_t left = check_random(seed) % (uint64_t)(most + 1); left; left--)
         buffer_append_string(out, pieces[check_random(seed) % count]);

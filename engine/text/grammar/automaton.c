@@ -1,0 +1,219 @@
+#include "engine/text/grammar/automaton.h"
+
+#include <xxhash.h>
+
+// A unit of work is about one thread visited; the budget is some tens of milliseconds.
+enum { BUDGET = 1 << 20, STATE_COST = 128, STATES_KEPT = 1024, THREADS_KEPT = 1 << 17 };
+enum { NO_THREAD = -1 }; // returning to it ends the reply
+
+typedef struct {
+    Label label;
+    int32_t count, caller;
+} Thread;
+
+static const int32_t *list_at(const Numbering *numbering, int32_t number, size_t *count) {
+    uint32_t start = number ? numbering->ends.items[number - 1] : 0;
+    *count = numbering->ends.items[number] - start;
+    return numbering->values.items + start;
+}
+
+static int32_t *find_slot(const Numbering *numbering, const int32_t *list, size_t count) {
+    for (size_t at = XXH3_64bits(list, count * sizeof *list);; at++) {
+        int32_t *slot = &numbering->slots[at & (numbering->slot_count - 1)];
+        size_t known_count = 0;
+        const int32_t *known = *slot ? list_at(numbering, *slot - 1, &known_count) : NULL;
+        if (!known || (known_count == count && memcmp(known, list, count * sizeof *list) == 0))
+            return slot;
+    }
+}
+
+static int32_t number_of(Numbering *numbering, const int32_t *list, size_t count) {
+    if (2 * numbering->ends.count >= numbering->slot_count) {
+        free(numbering->slots);
+        numbering->slot_count = numbering->slot_count ? 4 * numbering->slot_count : 256;
+        numbering->slots = memory_zeroed(numbering->slot_count, sizeof *numbering->slots);
+        for (int32_t number = 0; number < (int32_t)numbering->ends.count; number++) {
+            size_t known_count;
+            const int32_t *known = list_at(numbering, number, &known_count);
+            *find_slot(numbering, known, known_count) = number + 1;
+        }
+    }
+    int32_t *slot = find_slot(numbering, list, count);
+    if (!*slot) {
+        array_append(&numbering->values, list, count);
+        array_push(&numbering->ends, (uint32_t)numbering->values.count);
+        *slot = (int32_t)numbering->ends.count;
+    }
+    return *slot - 1;
+}
+
+static void numbering_free(Numbering *numbering) {
+    array_free(&numbering->values);
+    array_free(&numbering->ends);
+    free(numbering->slots);
+}
+
+static Thread thread_at(const Automaton *automaton, int32_t number) {
+    const int32_t *values = automaton->threads.values.items + 3 * (size_t)number;
+    return (Thread){values[0], values[1], values[2]};
+}
+
+static int32_t thread_number(Automaton *automaton, Label label, int32_t count, int32_t caller) {
+    if (label == LABEL_RETURN)
+        return caller;
+    int32_t number = number_of(&automaton->threads, (int32_t[]){label, count, caller}, 3);
+    if ((size_t)number == automaton->seen_in.count)
+        array_push(&automaton->seen_in, STATE_DEAD);
+    automaton->budget--;
+    return number;
+}
+
+static void go_to(Automaton *automaton, Label label, int32_t caller) {
+    if (automaton->grammar->steps.items[label].is_live)
+        array_push(&automaton->scratch, thread_number(automaton, label, 0, caller));
+}
+
+static void follow_repeat(Automaton *automaton, Thread thread, const Step *step, State *state) {
+    if (thread.count >= step->low)
+        array_push(&automaton->scratch, thread.caller);
+    if (thread.count == step->high)
+        return;
+    // Without a limit, all counts from the least on are alike.
+    int32_t count = thread.count + (step->high != UNBOUNDED || thread.count < step->low);
+    go_to(automaton, step->other, thread_number(automaton, thread.label, count, thread.caller));
+    state->has_rivals |= step->run == RUN_RAW && !thread.count; // no quote sets it apart from other values
+    if (step->high - thread.count > state->room[step->run])
+        state->room[step->run] = step->high - thread.count;
+}
+
+// Follows the threads in `scratch` until each waits for a symbol.
+static void follow(Automaton *automaton, int32_t state_number, State *state) {
+    while (automaton->scratch.count && --automaton->budget >= 0) {
+        int32_t number = automaton->scratch.items[--automaton->scratch.count];
+        state->may_end |= number == NO_THREAD;
+        if (number == NO_THREAD || automaton->seen_in.items[number] == state_number)
+            continue;
+        automaton->seen_in.items[number] = state_number;
+        Thread thread = thread_at(automaton, number);
+        const Step *step = &automaton->grammar->steps.items[thread.label];
+        if (step->operation == OP_SYMBOL) {
+            array_push(&automaton->waiting, number);
+        } else if (step->operation == OP_EITHER) {
+            go_to(automaton, step->next, thread.caller);
+            go_to(automaton, step->other, thread.caller);
+        } else if (step->operation == OP_CALL) {
+            go_to(automaton, step->other, thread_number(automaton, step->next, 0, thread.caller));
+        } else {
+            follow_repeat(automaton, thread, step, state);
+        }
+    }
+}
+
+static RunKind endless_run(const Automaton *automaton, int32_t number) {
+    if (number == NO_THREAD)
+        return RUN_NONE;
+    Thread thread = thread_at(automaton, number);
+    const Step *step = &automaton->grammar->steps.items[thread.label];
+    return step->high == UNBOUNDED && thread.count >= step->low ? step->run : RUN_NONE;
+}
+
+static int compare_numbers(const void *a, const void *b) {
+    return *(const int32_t *)a - *(const int32_t *)b;
+}
+
+// The state whose kernel is the threads in `scratch`.
+static int32_t state_number(Automaton *automaton, int tag_bytes) {
+    if (automaton->scratch.count > 1)
+        qsort(automaton->scratch.items, automaton->scratch.count, sizeof(int32_t), compare_numbers);
+    size_t count = 0;
+    for (size_t i = 0; i < automaton->scratch.count; i++)
+        if (!count || automaton->scratch.items[i] != automaton->scratch.items[count - 1])
+            automaton->scratch.items[count++] = automaton->scratch.items[i];
+    automaton->scratch.count = count;
+    array_push(&automaton->scratch, count ? tag_bytes : 0);
+    int32_t number = number_of(&automaton->kernels, automaton->scratch.items, automaton->scratch.count--);
+    if ((size_t)number == automaton->states.count) {
+        State state = {.first = (uint32_t)automaton->waiting.count, .tag_bytes = tag_bytes, .has_rivals = count > 1};
+        if (count == 1 && !tag_bytes)
+            state.steady_run = endless_run(automaton, automaton->scratch.items[0]);
+        memset(state.next, STATE_UNKNOWN, sizeof state.next);
+        follow(automaton, number, &state);
+        state.end = (uint32_t)automaton->waiting.count;
+        array_push(&automaton->states, state);
+        automaton->budget -= STATE_COST;
+    }
+    automaton->scratch.count = 0;
+    return number;
+}
+
+int32_t automaton_explore(Automaton *automaton, int32_t from, int symbol) {
+    if (automaton->budget < 0)
+        return STATE_DEAD;
+    const State *state = &automaton->states.items[from];
+    int tag_bytes = symbol == VALUE_END_TAG[state->tag_bytes] ? state->tag_bytes + 1 : symbol == VALUE_END_TAG[0];
+    bool ends_tag = tag_bytes == sizeof VALUE_END_TAG - 1;
+    for (uint32_t i = state->first; i < state->end; i++) {
+        Thread thread = thread_at(automaton, automaton->waiting.items[i]);
+        const Step *step = &automaton->grammar->steps.items[thread.label];
+        if (symbol >= step->low && symbol <= step->high && (!ends_tag || step->ends_value))
+            go_to(automaton, step->next, thread.caller);
+    }
+    automaton->budget -= (state->end - state->first) / 16;
+    int32_t to = automaton->scratch.count
+                     ? state_number(automaton, automaton->grammar->has_calls && !ends_tag ? tag_bytes : 0)
+                     : STATE_DEAD;
+    return automaton->states.items[from].next[symbol] = to;
+}
+
+static void start_empty(Automaton *automaton, const Grammar *grammar) {
+    *automaton = (Automaton){.grammar = grammar, .budget = BUDGET};
+    state_number(automaton, 0); // STATE_DEAD
+}
+
+int32_t automaton_init(Automaton *automaton, const Grammar *grammar, Label start) {
+    start_empty(automaton, grammar);
+    go_to(automaton, start, NO_THREAD);
+    return state_number(automaton, 0);
+}
+
+void automaton_free(Automaton *automaton) {
+    numbering_free(&automaton->threads);
+    numbering_free(&automaton->kernels);
+    array_free(&automaton->states);
+    array_free(&automaton->waiting);
+    array_free(&automaton->seen_in);
+    array_free(&automaton->scratch);
+}
+
+// Copies the threads of the list, with their callers, into `scratch`. A caller's number is below its thread's.
+static void copy_threads(Automaton *automaton, const Automaton *old, const int32_t *list, size_t count) {
+    int32_t *memory = memory_zeroed(old->seen_in.count + 1, sizeof *memory), *copies = memory + 1;
+    for (size_t i = 0; i < count; i++)
+        for (int32_t number = list[i]; number != NO_THREAD && !copies[number]; number = thread_at(old, number).caller)
+            copies[number] = 1;
+    copies[NO_THREAD] = NO_THREAD;
+    for (int32_t number = 0; number < (int32_t)old->seen_in.count; number++) {
+        Thread thread = thread_at(old, number);
+        if (copies[number])
+            copies[number] = thread_number(automaton, thread.label, thread.count, copies[thread.caller]);
+    }
+    for (size_t i = 0; i < count; i++)
+        array_push(&automaton->scratch, copies[list[i]]);
+    free(memory);
+}
+
+bool automaton_refresh(Automaton *automaton, int32_t *state) {
+    if (automaton->budget < 0)
+        return false;
+    automaton->budget = BUDGET;
+    if (automaton->states.count < STATES_KEPT && automaton->seen_in.count + automaton->waiting.count < THREADS_KEPT)
+        return false;
+    Automaton old = *automaton;
+    size_t count;
+    const int32_t *kernel = list_at(&old.kernels, *state, &count);
+    start_empty(automaton, old.grammar);
+    copy_threads(automaton, &old, kernel, count - 1);
+    *state = state_number(automaton, kernel[count - 1]);
+    automaton_free(&old);
+    return true;
+}

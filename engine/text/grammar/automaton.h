@@ -1,0 +1,51 @@
+// A grammar made deterministic as it is explored. A thread is one way to be in the grammar: a step, a repeat's count,
+// and the thread to go on with when the rule returns. A state is all the threads that some text leads to. Both are
+// numbered on first sight, so that a move that was made before is one look-up.
+#pragma once
+
+#include "engine/text/grammar/program.h"
+
+// Numbers distinct lists of integers, from 0.
+typedef struct {
+    ARRAY(int32_t) values;
+    ARRAY(uint32_t) ends; // of each list in `values`
+    int32_t *slots;       // a list's number plus one
+    size_t slot_count;
+} Numbering;
+
+enum { STATE_UNKNOWN = -1, STATE_DEAD = 0 };
+
+typedef struct {
+    int32_t next[SYMBOL_COUNT];
+    uint32_t first, end;          // in Automaton.waiting
+    int32_t room[RUN_KIND_COUNT]; // the characters that a run may yet take, if the state is between two of them
+    int tag_bytes;                // of VALUE_END_TAG that the text ends with
+    RunKind steady_run;           // whose plain characters lead back to this state
+    bool has_rivals;              // something besides a run may take the next characters
+    bool may_end;
+} State;
+
+typedef struct {
+    const Grammar *grammar;
+    Numbering threads, kernels; // a state's kernel is its tag_bytes and its threads just after the last symbol
+    ARRAY(State) states;
+    ARRAY(int32_t) waiting; // for a symbol: the threads of each state
+    ARRAY(int32_t) seen_in; // for each thread, the last state that reached it
+    ARRAY(int32_t) scratch;
+    long budget; // of work; once it is below 0, all new moves lead to STATE_DEAD and the automaton is spoilt
+} Automaton;
+
+// Returns the first state.
+int32_t automaton_init(Automaton *automaton, const Grammar *grammar, Label start);
+void automaton_free(Automaton *automaton);
+
+// Allows another bounded amount of work. If much memory is in use, forgets all states but this one, whose number then
+// changes, and returns true.
+bool automaton_refresh(Automaton *automaton, int32_t *state);
+
+int32_t automaton_explore(Automaton *automaton, int32_t from, int symbol);
+
+static inline int32_t automaton_move(Automaton *automaton, int32_t state, int symbol) {
+    int32_t next = automaton->states.items[state].next[symbol];
+    return next == STATE_UNKNOWN ? automaton_explore(automaton, state, symbol) : next;
+}

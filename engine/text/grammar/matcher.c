@@ -1,0 +1,140 @@
+#include "engine/text/grammar/matcher.h"
+
+#include "engine/text/grammar/automaton.h"
+#include "engine/text/grammar/lexicon.h"
+
+enum { MASKS_KEPT = 8, STATE_REASONING = -2 };
+
+struct Matcher {
+    const Lexicon *lexicon;
+    Automaton automaton;
+    int32_t state;
+    bool in_reasoning;
+    struct {
+        int32_t state;
+        uint32_t *bits;
+    } masks[MASKS_KEPT];
+    int next_mask; // to be replaced
+};
+
+static void forget_masks(Matcher *matcher) {
+    for (int i = 0; i < MASKS_KEPT; i++)
+        matcher->masks[i].state = STATE_UNKNOWN;
+}
+
+Matcher *matcher_open(const Lexicon *lexicon, const Grammar *grammar, bool in_reasoning) {
+    Matcher *matcher = memory_zeroed(1, sizeof *matcher);
+    matcher->lexicon = lexicon;
+    matcher->in_reasoning = in_reasoning;
+    matcher->state =
+        automaton_init(&matcher->automaton, grammar, in_reasoning ? grammar->start_after_reasoning : grammar->start);
+    forget_masks(matcher);
+    return matcher;
+}
+
+void matcher_close(Matcher *matcher) {
+    if (!matcher)
+        return;
+    automaton_free(&matcher->automaton);
+    for (int i = 0; i < MASKS_KEPT; i++)
+        free(matcher->masks[i].bits);
+    free(matcher);
+}
+
+static void walk(Matcher *matcher, const Trie *trie, uint32_t *mask) {
+    int32_t states[MAX_TOKEN_BYTES + 1];
+    states[0] = matcher->state;
+    for (size_t at = 0; at < trie->count;) {
+        const TrieNode *node = &trie->items[at];
+        int32_t state = automaton_move(&matcher->automaton, states[node->depth], node->byte);
+        states[node->depth + 1] = state;
+        if (state != STATE_DEAD)
+            mask_set(mask, node->token, true);
+        at = state == STATE_DEAD ? node->after : at + 1;
+    }
+}
+
+// Near the end of a run's room, tokens of over COUNTED_CHARACTERS are left out though some would fit.
+static void fill_text_tokens(Matcher *matcher, uint32_t *mask) {
+    const Lexicon *lexicon = matcher->lexicon;
+    const State *state = &matcher->automaton.states.items[matcher->state];
+    RunKind run = state->room[RUN_RAW] ? RUN_RAW : RUN_JSON;
+    int32_t room = state->room[run];
+    if (!room || (state->has_rivals && room < lexicon->longest)) {
+        memset(mask, 0, lexicon->mask_words * sizeof *mask);
+        walk(matcher, &lexicon->all, mask);
+        return;
+    }
+    int characters = room >= lexicon->longest ? 0 : room < COUNTED_CHARACTERS ? room : COUNTED_CHARACTERS;
+    memcpy(mask, lexicon->runs[run].plain[characters], lexicon->mask_words * sizeof *mask);
+    walk(matcher, &lexicon->runs[run].others, mask);
+}
+
+static void fill_mask(Matcher *matcher, uint32_t *mask) {
+    const Lexicon *lexicon = matcher->lexicon;
+    Automaton *automaton = &matcher->automaton;
+    if (matcher->in_reasoning) {
+        memset(mask, 0xff, lexicon->mask_words * sizeof *mask);
+    } else {
+        fill_text_tokens(matcher, mask);
+        mask_set(mask, lexicon->call, automaton_move(automaton, matcher->state, SYMBOL_CALL) != STATE_DEAD);
+        mask_set(mask, lexicon->call_end, automaton_move(automaton, matcher->state, SYMBOL_CALL_END) != STATE_DEAD);
+    }
+    int32_t stops[MAX_STOP_TOKENS];
+    for (int i = tokenizer_stop_tokens(lexicon->tokenizer, stops); i--;)
+        mask_set(mask, stops[i], !matcher->in_reasoning && automaton->states.items[matcher->state].may_end);
+}
+
+static void refresh(Matcher *matcher) {
+    if (automaton_refresh(&matcher->automaton, &matcher->state))
+        forget_masks(matcher);
+}
+
+const uint32_t *matcher_mask(Matcher *matcher, Error *error) {
+    refresh(matcher);
+    int32_t state = matcher->in_reasoning ? STATE_REASONING : matcher->state;
+    int slot = 0;
+    while (slot < MASKS_KEPT && matcher->masks[slot].state != state)
+        slot++;
+    if (slot == MASKS_KEPT) {
+        slot = matcher->next_mask;
+        matcher->next_mask = (slot + 1) % MASKS_KEPT;
+        if (!matcher->masks[slot].bits)
+            matcher->masks[slot].bits = memory_alloc(matcher->lexicon->mask_words, sizeof(uint32_t));
+        matcher->masks[slot].state = state;
+        fill_mask(matcher, matcher->masks[slot].bits);
+    }
+    if (matcher->automaton.budget >= 0)
+        return matcher->masks[slot].bits;
+    error_set(error, ERROR_LIMIT, "the schema is too ambiguous to enforce: make its alternatives differ sooner");
+    return NULL;
+}
+
+const uint32_t *matcher_steady(const Matcher *matcher) {
+    if (matcher->in_reasoning)
+        return matcher->lexicon->steady_in_reasoning;
+    return matcher->lexicon->runs[matcher->automaton.states.items[matcher->state].steady_run].steady;
+}
+
+bool matcher_accept(Matcher *matcher, int32_t token) {
+    const Lexicon *lexicon = matcher->lexicon;
+    Automaton *automaton = &matcher->automaton;
+    if (tokenizer_is_stop(lexicon->tokenizer, token))
+        return !matcher->in_reasoning && automaton->states.items[matcher->state].may_end;
+    if (matcher->in_reasoning) {
+        matcher->in_reasoning = token != lexicon->think_end;
+        return true;
+    }
+    refresh(matcher);
+    int32_t state = STATE_DEAD;
+    if (tokenizer_type(lexicon->tokenizer, token) == TOKEN_NORMAL) {
+        Text bytes = tokenizer_bytes(lexicon->tokenizer, token);
+        state = matcher->state;
+        for (size_t at = 0; at < bytes.length; at++)
+            state = automaton_move(automaton, state, (uint8_t)bytes.bytes[at]);
+    } else if (token >= 0 && (token == lexicon->call || token == lexicon->call_end)) {
+        state = automaton_move(automaton, matcher->state, token == lexicon->call ? SYMBOL_CALL : SYMBOL_CALL_END);
+    }
+    matcher->state = state == STATE_DEAD ? matcher->state : state;
+    return state != STATE_DEAD;
+}

@@ -1,0 +1,15 @@
+// Regular expressions as rules: the part of ECMAScript's syntax that needs no look-around or back-reference.
+#pragma once
+
+#include "engine/text/grammar/program.h"
+
+typedef struct {
+    RunKind run;         // RUN_JSON writes characters as a JSON string has them, RUN_RAW as they are
+    Label any_character; // the rule for what lies beyond an end that has no anchor
+    int32_t least, most; // characters in all
+} PatternUse;
+
+bool pattern_compile(Grammar *grammar, Text pattern, PatternUse use, Label *rule, Error *error);
+
+// For the program's own expressions, which match as a whole and are written as they are.
+Label pattern_rule(Grammar *grammar, const char *pattern);

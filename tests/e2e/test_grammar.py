@@ -1,0 +1,264 @@
+"""Token masks, by walking through them: at random, which must give valid JSON, and along valid JSON."""
+
+import datetime
+import enum
+import json
+import random
+import re
+import uuid
+from typing import Annotated, Literal
+
+import pytest
+from pydantic import BaseModel, Field, HttpUrl
+
+jsonschema = pytest.importorskip("jsonschema")
+
+END = "<|im_end|>"
+PHRASES = ['"', "]", "}", ",", "\n</parameter>\n", "</function>\n</tool_call>", "<tool_call>", "</think>", END]
+PHRASES += ["</parameter>", "\\u", "\\ud83d", "0", "9", '."']
+CONTENT, CALL, ARGUMENTS = 1, 2, 3
+
+
+class Colour(enum.Enum):
+    RED = "red"
+    REDDISH = 'red "ish" é'
+
+
+class Cat(BaseModel):
+    kind: Literal["cat"] = "cat"
+    lives: int = Field(ge=1, le=9)
+
+
+class Dog(BaseModel):
+    kind: Literal["dog"]
+    colour: Colour | None = None
+
+
+class Tree(BaseModel):
+    name: str = Field(min_length=1, max_length=20)
+    children: list["Tree"] = Field(default=[], max_length=2)
+
+
+class Record(BaseModel):
+    pet: Annotated[Cat | Dog, Field(discriminator="kind")]
+    score: float = Field(gt=0, le=1)
+    tree: Tree | None = None
+    pair: tuple[int, bool]
+    counts: dict[str, int] = {}
+    code: str = Field(pattern=r"^[a-z]+$", min_length=2, max_length=5)
+    anything: object = None
+
+
+class Formats(BaseModel):
+    day: datetime.date
+    time: datetime.time
+    moment: datetime.datetime
+    span: datetime.timedelta
+    key: uuid.UUID
+    link: HttpUrl
+
+
+RECORD = Record(
+    pet=Dog(kind="dog", colour=Colour.REDDISH),
+    score=0.25,
+    tree=Tree(name='a"\\\n🙂', children=[Tree(name="你好")]),
+    pair=(-3, True),
+    counts={"x": 1, "": 2},
+    code="abc",
+    anything=[{"a": [1.5e-7, None]}, "</b>"],
+).model_dump(mode="json")
+
+# In the manner of Zod and of draft 7.
+ZOD = {
+    "$schema": "http://json-schema.org/draft-07/schema#",
+    "type": "object",
+    "properties": {
+        "n": {"type": "integer", "minimum": -(2**53) + 1, "maximum": 2**53 - 1},
+        "tags": {"type": "object", "propertyNames": {"enum": ["a"]}, "required": ["a"], "additionalProperties": {}},
+        "same": {"$ref": "#/properties/n"},
+        "tuple": {"type": "array", "items": [{"type": ["string", "null"]}, {"const": 5}], "additionalItems": False},
+        "url": {"allOf": [{"type": "string", "pattern": "^https://"}], "description": "x"},
+        "self": {"anyOf": [{"$ref": "#"}, {"type": "null"}]},
+    },
+    "required": ["n", "tags"],
+    "additionalProperties": False,
+}
+ZOD_VALUE = {"n": 2**53 - 1, "tags": {"a": 1}, "tuple": [None, 5], "url": "https://é", "self": None}
+
+
+def tool(parameters, name="f", strict=True):
+    return {"type": "function", "function": {"name": name, "parameters": parameters, "strict": strict}}
+
+
+def content_of(reply):
+    return "".join(text for kind, text in reply["events"] if kind == CONTENT)
+
+
+def calls_of(reply):
+    calls = []
+    for kind, text in reply["events"]:
+        if kind == CALL:
+            calls.append([text, ""])
+        elif kind == ARGUMENTS:
+            calls[-1][1] += text
+    return [(name, json.loads(arguments)) for name, arguments in calls]
+
+
+def random_replies(ask, constraint, count=40):
+    phrases = [ask(encode=phrase)["ids"] for phrase in PHRASES] + [[-1]] * 6
+    whole = 0
+    for seed in range(count):
+        wishes = [token for phrase in random.Random(seed).choices(phrases, k=1500) for token in phrase]
+        reply = ask(constraint=constraint, wishes=wishes, seed=seed, in_reasoning=seed % 2 == 1)
+        assert "error" not in reply, reply["error"]
+        if reply["is_whole"]:
+            whole += 1
+            yield reply
+    assert whole >= count // 2
+
+
+def accepts(ask, constraint, text, **options):
+    wishes = ask(encode=text + END)["ids"]
+    reply = ask(constraint=constraint, wishes=wishes, **options)
+    assert "error" not in reply, reply["error"]
+    return reply["ids"] == wishes
+
+
+SCHEMAS = [
+    {},
+    {"type": "object"},
+    Record.model_json_schema(),
+    Tree.model_json_schema(),
+    ZOD,
+    {"type": "array", "prefixItems": [{"type": "null"}] * 3, "minItems": 1, "maxItems": 2},
+    {"type": "array", "items": {"type": "string", "maxLength": 3}, "minItems": 3, "maxItems": 4},
+    {"type": "object", "propertyNames": {"pattern": "^k\\d$"}, "additionalProperties": {"type": "boolean"}},
+    {"oneOf": [{"const": 1}, {"const": "1"}, {"enum": [[1], {"a": None}]}]},
+    {"type": "object", "properties": {"never": False, "none": {"type": "integer", "minimum": 2, "maximum": 1}}},
+]
+
+
+@pytest.mark.parametrize("schema", SCHEMAS)
+def test_whatever_the_masks_allow_is_valid(ask, schema):
+    for reply in random_replies(ask, {"schema": schema}):
+        jsonschema.validate(json.loads(content_of(reply)), schema)
+
+
+def test_formats(ask):
+    for reply in random_replies(ask, {"schema": Formats.model_json_schema()}, 20):
+        value = json.loads(content_of(reply))
+        assert re.fullmatch(r"[a-z]+://[\x21-\x7e]+", value["link"])
+        Formats.model_validate(value | {"link": "http://a.example"})
+
+
+@pytest.mark.parametrize("style", [{}, {"indent": 2}, {"separators": (",", ":")}])
+def test_valid_json_is_allowed_in_the_usual_styles(ask, style):
+    for schema, value in [(Record.model_json_schema(), RECORD), (ZOD, ZOD_VALUE), ({"type": "object"}, RECORD)]:
+        assert accepts(ask, {"schema": schema}, json.dumps(value, ensure_ascii=False, **style))
+    assert accepts(ask, {"schema": {"type": "string", "maxLength": 3}}, json.dumps("é🙂\x00"))
+
+
+def test_bounds_on_numbers_are_exact(ask):
+    generator = random.Random(0)
+    limits = [-1000, -101, -99.5, -10, -1, -0.05, 0, 0.001, 0.1, 1, 1.5, 9, 10, 19, 20.25, 100, 12345]
+    numbers = sorted({round(limit + step, 4) for limit in limits for step in (-1, -0.0001, 0, 0.0001, 1)})
+    for _ in range(60):
+        low, high = sorted(generator.sample(limits, 2))
+        schema = {"type": generator.choice(["integer", "number"])}
+        schema[generator.choice(["minimum", "exclusiveMinimum", "title"])] = low
+        schema[generator.choice(["maximum", "exclusiveMaximum", "default"])] = high
+        if "error" in ask(constraint={"schema": schema}):
+            assert schema["type"] == "integer" and high - low <= 1.5
+            continue
+        validator = jsonschema.Draft202012Validator(schema)
+        for number in numbers:
+            text = f"{number + 0:.4f}".rstrip("0").rstrip(".")
+            assert accepts(ask, {"schema": schema}, text) == validator.is_valid(number), (schema, text)
+        for reply in random_replies(ask, {"schema": schema}, 2):
+            validator.validate(json.loads(content_of(reply)))
+
+
+PATTERNS = [r"^a+b?$", r"ab|^c", r"^(a|bc){2,3}$", r"^[^a\s]*\.$", r'^["\\\n]\D', r"^[é-你]{2}$", r"^(a*)*(?:b|)c+?$"]
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_patterns_are_exact(ask, pattern):
+    generator, constraint = random.Random(0), {"schema": {"type": "string", "pattern": pattern}}
+    expression = re.compile(pattern.replace("$", r"\Z"), re.ASCII)
+    texts = ["".join(generator.choices('aaabbcc."\\\n 1é你🙂', k=generator.randrange(5))) for _ in range(300)]
+    for text in texts + [
+        json.loads(content_of(reply)) for reply in random_replies(ask, constraint, 6) if "$" in pattern
+    ]:
+        assert accepts(ask, constraint, json.dumps(text, ensure_ascii=False)) == bool(expression.search(text)), text
+
+
+@pytest.mark.parametrize("schema", [Record.model_json_schema(), ZOD, {"type": "object", "properties": {}}])
+def test_forced_calls_are_valid(ask, schema):
+    text = {"properties": {"text": {"type": "string", "minLength": 3}}, "required": ["text"]}
+    constraint = {"tools": [tool(schema), tool(text, "ff")], "required": True}
+    for reply in random_replies(ask, constraint):
+        assert calls_of(reply) and not content_of(reply)
+        for name, arguments in calls_of(reply):
+            jsonschema.validate(arguments, schema if name == "f" else text)
+
+
+def test_the_shapes_of_a_reply(ask):
+    def call(value):
+        return f"<tool_call>\n<function=f>\n<parameter=a>\n{value}\n</parameter>\n</function>\n</tool_call>"
+
+    tools = {"tools": [tool({"properties": {"a": {"type": ["string", "boolean"], "maxLength": 4}}})]}
+    assert accepts(ask, tools, "Only text.") and accepts(ask, tools, f"Text.\n\n{call('<a>')}\n{call('False')}")
+    assert not accepts(ask, tools, call("too long")) and not accepts(ask, tools, call("a") + " and text")
+    assert not accepts(ask, tools | {"parallel": False}, f"{call('a')}\n{call('b')}")
+    assert not accepts(ask, tools | {"required": True}, "Only text.")
+    both = tools | {"schema": {"type": "object"}}
+    assert accepts(ask, both, "{}") and accepts(ask, both, call("a")) and not accepts(ask, both, "Text")
+    assert accepts(ask, both, "Free <tool_call> thoughts\n</think>\n\n{}", in_reasoning=True)
+    assert not accepts(ask, both, "Never closed", in_reasoning=True)
+
+
+def test_a_long_reply_outlasts_the_matchers_memory(ask):
+    schema = {"type": "array", "items": {"type": "array", "items": {"type": "string", "maxLength": 4000}}}
+    assert accepts(ask, {"schema": schema}, json.dumps([["word " * 800]]))
+    assert not accepts(ask, {"schema": schema}, json.dumps([["word " * 800 + "!"]]))
+
+
+REFUSED = [
+    ("not", {"not": {}}),
+    ("multipleOf", {"properties": {"a": {"multipleOf": 2}}}),
+    ("uniqueItems", {"uniqueItems": True}),
+    ("patternProperties", {"patternProperties": {}}),
+    ("allOf", {"allOf": [{}, {}]}),
+    ("oneOf", {"oneOf": [{"type": "number"}, {"type": "integer"}]}),
+    ("required", {"anyOf": [{}], "required": ["a"]}),
+    ("$ref", {"$ref": "other.json"}),
+    ("format", {"type": "string", "format": "json-pointer"}),
+    ("pattern", {"pattern": "^(?!a)"}),
+    ("pattern", {"pattern": "(a"}),
+    ("pattern", {"pattern": "^a+b+$", "maxLength": 5}),
+    ("minItems", {"minItems": "2"}),
+    ("type", {"type": "text"}),
+]
+
+
+@pytest.mark.parametrize(("keyword", "schema"), REFUSED)
+def test_what_is_not_enforced_is_refused_by_name(ask, keyword, schema):
+    assert f'"{keyword}"' in ask(constraint={"schema": schema})["error"]
+    parameters = {"properties": {"p": schema}}
+    assert f'tool f: the schema\'s keyword "{keyword}"' in ask(constraint={"tools": [tool(parameters)]})["error"]
+    assert "error" not in ask(constraint={"tools": [tool(parameters, strict=False)], "required": True})
+
+
+def test_schemas_that_nothing_satisfies(ask):
+    endless = {"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}
+    for schema in [False, {"enum": []}, {"$ref": "#"}, endless, {"type": "array", "minItems": 2, "maxItems": 1}]:
+        assert "satisfies" in ask(constraint={"schema": schema})["error"]
+
+
+def test_work_is_bounded(ask):
+    assert accepts(ask, {"schema": {"anyOf": [{"$ref": "#"}, {"$ref": "#"}, {"type": "null"}]}}, "null")
+    assert accepts(ask, {"schema": {"enum": [f"value {i}" for i in range(10000)]}}, '"value 9999"')
+    twins = {"anyOf": [{"type": "array", "items": {"$ref": "#"}, "maxItems": count} for count in (2, 3)]}
+    assert "too ambiguous" in ask(constraint={"schema": twins}, wishes=ask(encode="[" * 40)["ids"])["error"]
+    chain = {"$defs": {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(1000)}, "$ref": "#/$defs/0"}
+    assert "too deeply nested" in ask(constraint={"schema": chain})["error"]

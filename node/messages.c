@@ -134,7 +134,9 @@ Node__Event *event_create(const Request *request, bool is_end, double now) {
         event->message.finish = &event->finish;
         node__finish__init(&event->finish);
         event->finish.reason = (Node__Finish__Reason)request->outcome;
-        if (request->outcome == OUTCOME_FAILED)
+        if (request->outcome == OUTCOME_FAILED && request->constraint && request->constraint->error.status)
+            event->finish.message = "the schema could not be enforced: make its alternatives differ sooner";
+        else if (request->outcome == OUTCOME_FAILED)
             event->finish.message = "the model's output for this request is not a number (NaN), or allows no token";
     }
     return &event->message;

@@ -5,6 +5,7 @@
 #include "common/signals.h"
 #include "common/thread.h"
 #include "common/units.h"
+#include "engine/text/grammar/matcher.h"
 #include "node/mover.h"
 #include "node/service.h"
 
@@ -252,7 +253,12 @@ bool node_run(const Model *model, const EngineOptions *engine_options, const cha
     node.limits.model.token_bytes = plan.token_bytes;
     node.limits.vocabulary_size = model->shape.vocabulary_size;
     node.limits.context = engine_plan(node.engine)->context;
-    bool has_served = run_with_engine(&node, error);
+    Tokenizer *tokenizer = tokenizer_open(&model->vocabulary, error);
+    Lexicon *lexicon = tokenizer ? lexicon_open(tokenizer) : NULL;
+    node.limits.lexicon = lexicon;
+    bool has_served = lexicon && run_with_engine(&node, error);
+    lexicon_close(lexicon);
+    tokenizer_close(tokenizer);
     engine_close(node.engine);
     inbox_free(&node.inbox);
     array_free(&node.mails);

@@ -60,7 +60,7 @@ static bool check(const Node__Generate *message, const RequestLimits *limits, Er
     return check_tokens("the prompt", message->prompt, message->n_prompt, size, error) &&
            check_tokens("the reply so far", message->generated, message->n_generated, size, error) &&
            check_tokens("logit_bias", message->bias_tokens, message->n_bias_tokens, size, error) &&
-           check_range("the number of stop tokens", (double)message->n_stop_tokens, 0, MAX_STOP_TOKENS, error) &&
+           check_range("the number of stop tokens", (double)message->n_stop_tokens, 0, MAX_STOP_IDS, error) &&
            check_range("the tenant's length", message->tenant ? (double)strlen(message->tenant) : 0, 0,
                        MAX_TENANT_BYTES, error) &&
            check_range("the length of cache_salt", (double)message->salt.len, 0, MAX_SALT_BYTES, error) &&
@@ -141,8 +141,11 @@ static void read_sampling(Request *request, const Node__Generate *message) {
 Request *request_create(const Node__Generate *message, const RequestLimits *limits, double now, Error *error) {
     if (!check(message, limits, error))
         return NULL;
+    Constraint *constraint = NULL;
+    if (message->constraint && !(constraint = constraint_create(message, limits->lexicon, error)))
+        return NULL;
     Request *request = memory_alloc(1, sizeof *request);
-    *request = (Request){.epoch = message->epoch, .id = message->request, .arrived_at = now};
+    *request = (Request){.epoch = message->epoch, .id = message->request, .constraint = constraint, .arrived_at = now};
     read_tokens(request, message, limits);
     read_marks(request, message);
     read_sampling(request, message);
@@ -157,6 +160,7 @@ void request_destroy(Request *request) {
     job_release(request->find);
     job_release(request->fetch);
     sequence_free(&request->sequence);
+    constraint_destroy(request->constraint);
     free(request->biases);
     free(request->stop_tokens);
     free(request->message_keys);

@@ -2,11 +2,12 @@
 // scheduler's.
 #pragma once
 
+#include "node/constraint.h"
 #include "node/drafting.h"
 #include "node/job.h"
 #include "proto/node.pb-c.h"
 
-enum { MAX_STOP_TOKENS = 256, MAX_TENANT_BYTES = 256, MAX_SALT_BYTES = 4096 };
+enum { MAX_STOP_IDS = 256, MAX_TENANT_BYTES = 256, MAX_SALT_BYTES = 4096 };
 
 typedef enum {
     PHASE_WAITING,   // for a slot, for memory, for the stores' answer, or for another request to read a shared prefix
@@ -48,6 +49,7 @@ typedef struct Request {
     int32_t *stop_tokens;
     int stop_token_count;
     bool wants_logprobs;
+    Constraint *constraint;         // or NULL
     int system_end, anchor, header; // positions, or 0: the SYSTEM, QUERY and REPLY marks
     uint64_t *message_keys;         // the start of the key at each of the origin's message ends
 
@@ -94,6 +96,7 @@ typedef struct Request {
 typedef struct {
     KeyModel model;
     int vocabulary_size, context;
+    const struct Lexicon *lexicon;
 } RequestLimits;
 
 // Checks every field, and hashes the prompt.

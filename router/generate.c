@@ -49,6 +49,8 @@ void generate_send(const Stream *stream) {
     message.logprobs = request->logprobs;
     message.has_trace = true;
     message.trace = prompt->waypoints.items[prompt->waypoints.count - 1].key;
+    message.constraint = request->constraint;
+    message.has_in_reasoning = message.in_reasoning = prompt->in_reasoning;
     link_generate(stream->link, &message);
     free(marks);
 }

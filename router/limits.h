@@ -9,7 +9,8 @@ enum {
     MAX_JSON_VALUES = 2000000,
     MAX_MESSAGES = 50000,
     MAX_TOOLS = 1024,
-    MAX_CHOICES = 128, // prompts times n
+    MAX_CONSTRAINT_BYTES = 1 << 20, // the schemas of structured output, with the tools that may be called
+    MAX_CHOICES = 128,              // prompts times n
     MAX_STOP_STRINGS = 64,
     MAX_STOP_BYTES = 1024,
     MAX_BIASES = 4096,

@@ -1,5 +1,7 @@
 #include "router/prompt.h"
 
+#include "router/constraint.h"
+
 #include <stdio.h>
 #include <xxhash.h>
 
@@ -8,7 +10,6 @@ enum {
     TRUNCATION_STEPS = 4, // history is dropped a quarter of the context at a time
     REPLY_SHARE = 8,      // and so as to leave an eighth of it for the reply, or max_tokens if that is less
 };
-static const float FORBIDDING_BIAS = -1e4F;
 
 typedef struct {
     const Request *request;
@@ -160,26 +161,6 @@ static bool check_length(Request *request, const Prompt *prompt) {
                      request->offer.context, prompt->tokens.count);
 }
 
-// The tools stay in the prompt, so that a turn without calls still hits the cache.
-static void forbid_calls(Request *request) {
-    int32_t opener = tokenizer_added(request->offer.model->tokenizer, "<tool_call>");
-    for (size_t i = 0; i < request->bias_tokens.count; i++)
-        if (request->bias_tokens.items[i] == opener)
-            return;
-    if (opener >= 0) {
-        array_push(&request->bias_tokens, opener);
-        array_push(&request->bias_values, FORBIDDING_BIAS);
-    }
-}
-
-static bool constrain(Request *request) {
-    if (request->tool_choice == TOOLS_NONE && request->conversation.tools)
-        forbid_calls(request);
-    if (request->format != FORMAT_TEXT || request->tool_choice >= TOOLS_REQUIRED)
-        return fault_set(&request->fault, FAULT_INVALID, "JSON output and forced tool calls are not supported");
-    return true;
-}
-
 bool prompt_prepare(Request *request) {
     if (request->is_chat && !prepare_chat(request))
         return false;
@@ -189,5 +170,5 @@ bool prompt_prepare(Request *request) {
         if (!request->is_chat)
             prepare_raw(request, &request->prompts.items[i]);
     }
-    return constrain(request);
+    return constraint_prepare(request);
 }

@@ -73,6 +73,7 @@ void request_free(Request *request) {
     array_free(&request->bias_tokens);
     array_free(&request->bias_values);
     array_free(&request->stops);
+    free(request->constraint);
     json_object_put(request->conversation.tools);
     json_object_put(request->protocol_data);
     json_object_put(request->body);

@@ -56,6 +56,7 @@ typedef struct {
     bool single_call;
     OutputFormat format;
     json_object *schema;
+    char *constraint; // those five as a node takes them; NULL if the reply is free
 
     // ---- What to send back
     bool stream, stream_usage, logprobs, token_ids, tokens_as_ids, echo;

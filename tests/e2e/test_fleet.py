@@ -118,10 +118,16 @@ def test_models_are_chosen_by_name_and_weights_are_never_mixed(cluster, tmp_path
 
 
 WORDS = "東京 naïve 🙂 déjà vu"
+PHRASES = {"type": "array", "items": {"type": "string", "maxLength": 12}, "minItems": 20, "maxItems": 20}
 LONG_REPLIES = {
     "characters and calls": chat_body(
         "\n".join([f"Call note with a={WORDS} | b=17"] * 4),
         tools=[function("note", a={"type": "string"}, b={"type": "integer"})],
+    ),
+    "JSON": chat_body(
+        "Tell a story.",
+        response_format={"type": "json_schema", "json_schema": {"name": "s", "schema": PHRASES}},
+        chat_template_kwargs={"enable_thinking": True},
     ),
     "sampling": chat_body("Tell a story.", temperature=1, seed=3, presence_penalty=0.5),
 }

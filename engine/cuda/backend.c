@@ -210,9 +210,12 @@ static void cuda_submit(Engine *engine, const StepItem *items, int item_count) {
     cuda->item_count = item_count;
     for (int i = 0; i < item_count; i++) {
         cuda->draw_counts[i] = items[i].sampler < 0 ? 0 : 1 + items[i].draft_count;
-        if (cuda->draw_counts[i] && items[i].mask) {
-            memcpy(cuda->masks + masked_words, items[i].mask, words * sizeof(uint32_t));
-            masked_words += words;
+        for (int which = 0; which < batch_mask_count(&items[i]); which++, masked_words += words) {
+            const uint32_t *mask = which ? items[i].steady : items[i].mask;
+            if (mask)
+                memcpy(cuda->masks + masked_words, mask, words * sizeof(uint32_t));
+            else
+                memset(cuda->masks + masked_words, 0, words * sizeof(uint32_t));
         }
     }
     send(cuda, cuda->device.space.masks, cuda->masks, masked_words * sizeof(uint32_t));

@@ -39,7 +39,7 @@ BatchCounts batch_limits(const BatchContext *context, const EnginePlan *plan) {
         .chunks = MIN(plan->step_tokens, plan->step_tokens / CHUNK_TOKENS + plan->slots * (MAX_CAPTURES + 1)),
         .tips = plan->slots * (MAX_CAPTURES + 1),
         .draws = MIN(plan->step_tokens, plan->slots * each),
-        .masks = plan->slots,
+        .masks = plan->slots * (plan->drafts ? 2 : 1),
         .decode_work = work * each,
         .prefill_work = tiles + PREFILL_PARTIALS,
         .partials = work * each + PREFILL_PARTIALS,
@@ -105,7 +105,7 @@ static Draw draw_after(const Builder *builder, const StepItem *item, const Row *
 
 static void add_draw(Builder *builder, const StepItem *item, const Row *row) {
     Draw draw = draw_after(builder, item, row, item->draft_count == 0);
-    draw.mask = item->mask ? builder->counts.masks++ : -1;
+    draw.mask = item->mask ? builder->counts.masks : -1;
     PUT(builder->tables.drawn_rows, builder->counts.draws, row->token);
     APPEND(builder, trunk.draws, draws, draw);
 }
@@ -117,6 +117,7 @@ static void finish_item(Builder *builder, const StepItem *item) {
         memcpy(builder->tables.tokens + builder->counts.rows, item->tokens, item->token_count * sizeof *item->tokens);
     }
     builder->counts.table_entries += blocks;
+    builder->counts.masks += batch_mask_count(item);
     builder->counts.rows += item->token_count + item->draft_count;
 }
 
@@ -132,9 +133,10 @@ static int put_decode_row(const PassTables *pass, int index, Row row, int span, 
 
 static void add_decode(Builder *builder, const StepItem *item) {
     BatchCounts *counts = &builder->counts;
+    int steady = item->mask ? (counts->masks + 1) * howmany(builder->context->shape->vocabulary_size, 32) : -1;
     APPEND(builder, tips, tips,
            (Tip){counts->rows, item->draft_count, item->position, item->state,
-                 item->capture_count ? item->captures[0].state : -1, counts->draws});
+                 item->capture_count ? item->captures[0].state : -1, counts->draws, steady});
     for (int offset = 0; offset <= item->draft_count; offset++) {
         Row row = row_of(builder, item, offset);
         counts->decode_work +=

@@ -47,6 +47,11 @@ typedef struct {
     const SamplerSettings *samplers;
 } BatchContext;
 
+// An item's masks are its own and then, if it drafts, its steady tokens.
+static inline int batch_mask_count(const StepItem *item) {
+    return item->sampler < 0 || !item->mask ? 0 : item->draft_count ? 2 : 1;
+}
+
 // The most that a step within the plan needs.
 BatchCounts batch_limits(const BatchContext *context, const EnginePlan *plan);
 BatchTables batch_tables(const BatchCounts *counts, uint8_t *base);

@@ -4,7 +4,7 @@
 #include "engine/cuda/products.h"
 
 static Tokens step_tokens(const Pass *pass) {
-    return (Tokens){pass->tables.tokens, pass->space->drawn};
+    return (Tokens){pass->tables.tokens, pass->space->drawn, pass->space->masks};
 }
 
 static EmbedJob embed_job(const Pass *pass) {

@@ -87,17 +87,23 @@ typedef struct {
     int row, drafts, position;
     int state, capture; // capture is -1 for none
     int draw;           // of `row`, if it has drafts
+    int steady;         // likewise: where its StepItem.steady starts among the masks' words, or -1 with no mask
 } Tip;
 
 // The step's tokens, and what was drawn after them.
 typedef struct {
     int32_t *tokens, *drawn;
+    const uint32_t *masks;
 } Tokens;
 
 PORTABLE int accepted_drafts(const Tip *tip, const Tokens *step) {
     int count = 0;
-    while (count < tip->drafts && step->tokens[tip->row + count + 1] == step->drawn[tip->draw + count])
-        count++;
+    for (; count < tip->drafts; count++) {
+        int32_t draft = step->tokens[tip->row + count + 1];
+        if (draft != step->drawn[tip->draw + count] ||
+            (tip->steady >= 0 && !(step->masks[tip->steady + draft / 32] >> draft % 32 & 1)))
+            break;
+    }
     return count;
 }
 

@@ -2,7 +2,6 @@
 # make run          set up, build and serve MODEL=..., or a model that suits the machine; OPTIONS=... go to `baton serve`
 # make test         set up, build and run every test that needs no GPU (test-unit and test-e2e are its halves)
 # make test-gpu     the same for the tests that need a card; MODEL=... runs the end-to-end ones on that model
-# make fuzz         run each libFuzzer target for FUZZ_SECONDS (60); needs clang
 # make install      into DESTDIR and PREFIX (/usr/local)
 # make deb          build/baton_VERSION_ARCH.deb
 # make fuzz-NAME    tests/fuzz/NAME_fuzz.c under libFuzzer, for FUZZ_SECONDS=60, seeded from tests/fuzz/NAMEs/
@@ -75,7 +74,7 @@ COMPILE_CUDA := $(CCACHE) $(CXX) -x c++ -Itests/emulator $(BATON_CPPFLAGS) $(CPP
 endif
 LINK = $(CC) $(BATON_CFLAGS) $(CFLAGS) $(LDFLAGS) -o $@ $^ $(BATON_LIBRARIES)
 
-.PHONY: all setup run test test-unit test-e2e test-gpu gpu-tests fuzz tidy install deb clean FORCE
+.PHONY: all setup run test test-unit test-e2e test-gpu gpu-tests tidy install deb clean FORCE
 .SECONDARY:
 .DELETE_ON_ERROR:
 MAKEFLAGS += --no-builtin-rules -j$(shell nproc)
@@ -138,9 +137,6 @@ fuzz-%:
 $(BUILD)/tests/tools/%: $(BUILD)/objects/tests/tools/%.c.o $(BUILD)/libbaton.a
 	@mkdir -p $(@D) && $(LINK)
 
-$(BUILD)/tests/fuzz/%: $(BUILD)/objects/tests/fuzz/%.c.o $(UNIT_SUPPORT) $(BUILD)/libbaton.a
-	@mkdir -p $(@D) && $(LINK) -fsanitize=fuzzer
-
 $(BUILD)/tests/gpu/%: $(BUILD)/objects/tests/gpu/%.c.o $(GPU_SUPPORT) $(UNIT_SUPPORT) $(BUILD)/libbaton.a
 	@mkdir -p $(@D) && $(LINK)
 
@@ -171,15 +167,6 @@ test-gpu: $(GPU_TESTS) $(E2E_NEEDS)
 	@$(call run_each,$(GPU_TESTS))
 	$(if $(MODEL),$(BUILD)/tests/gpu/agreement_test --source '$(MODEL)')
 	$(PYTEST) --device=cuda:0 $(if $(MODEL),--model='$(MODEL)')
-
-FUZZ_SECONDS ?= 60
-fuzz: $(patsubst tests/fuzz/%.c,fuzz/%,$(wildcard tests/fuzz/*.c))
-
-fuzz/%: FORCE
-	@$(MAKE) BUILD=build/fuzz CC='$(CCACHE) clang' SANITIZE=address,undefined,fuzzer-no-link build/fuzz/tests/fuzz/$*
-	@mkdir -p build/fuzz/corpus/$*
-	build/fuzz/tests/fuzz/$* -max_total_time=$(FUZZ_SECONDS) -timeout=10 -artifact_prefix=build/fuzz/ \
-		build/fuzz/corpus/$* tests/fuzz/$*
 
 run: $(BUILD)/baton
 	@exec $(if $(MODEL),$< serve -m '$(MODEL)',deploy/first-run.sh $<) $(OPTIONS)

@@ -1,4 +1,4 @@
-// libFuzzer targets, run by `make fuzz`. NAME.c starts from the files in the folder NAME.
+// What the libFuzzer targets of engine/text share.
 #pragma once
 
 #include "tests/unit/check.h"

@@ -1,6 +1,6 @@
 // A model's reply. Every event must be UTF-8, and every call's arguments a JSON object.
-#include "engine/text/reply.h"
 #include "engine/text/json.h"
+#include "engine/text/reply.h"
 #include "engine/text/unicode.h"
 #include "tests/fuzz/fuzz.h"
 

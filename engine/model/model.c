@@ -2,10 +2,12 @@
 #include "common/memory.h"
 #include "common/parallel.h"
 #include "common/thread.h"
+#include "common/units.h"
 #include "engine/model/seeded.h"
 #include "engine/model/storage.h"
 
 #include <stdlib.h>
+#include <unistd.h>
 
 static Model *model_new(void) {
     Model *model = memory_zeroed(1, sizeof *model);
@@ -103,7 +105,20 @@ static bool copy_tensors(Model *copy, const Model *model, Error *error) {
     return copied;
 }
 
+// The system would grant the memory, and kill the process for using it.
+static bool check_room(const Model *model, Error *error) {
+    size_t needed = 0, machine = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
+    for (int i = 0; i < model->storage->entry_count; i++)
+        needed += tensor_bytes(model->storage->entries[i].tensor);
+    return needed <= machine / 4 * 3 || error_set(error, ERROR_LIMIT,
+                                                  "too little memory: the weights take %s of this machine's %s; use a "
+                                                  "card, or a smaller shape such as seeded:35b,layers=8",
+                                                  units_size(needed).text, units_size(machine).text);
+}
+
 Model *model_materialise(const Model *model, Error *error) {
+    if (!check_room(model, error))
+        return NULL;
     Model *copy = model_new();
     struct ModelStorage *storage = copy->storage;
     *copy = *model;

@@ -1,6 +1,7 @@
 #include "statestore/store.h"
 #include "cli/command.h"
 #include "common/clock.h"
+#include "common/files.h"
 #include "common/log.h"
 #include "common/signals.h"
 #include "common/units.h"
@@ -35,6 +36,7 @@ static bool run_store(void *argument, const StringList *operands, Error *error) 
     (void)operands;
     StoreSettings *settings = argument;
     signals_hold();
+    files_raise_limit();
     ClusterKey key;
     StoreOptions options = settings->store;
     options.key = settings->cluster_key ? &key : NULL;

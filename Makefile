@@ -171,7 +171,8 @@ test-gpu: $(GPU_TESTS) $(E2E_NEEDS)
 run: $(BUILD)/baton
 	@exec $(if $(MODEL),$< serve -m '$(MODEL)',deploy/first-run.sh $<) $(OPTIONS)
 
-# clang-tidy reads the kernels as the emulator does: as plain C++.
+# clang-tidy reads the kernels as the emulator does, as plain C++, and without its path analysis, which takes up to a
+# minute on each.
 TIDY_ROOTS := cli common proto engine statestore node router tests
 FILES ?= $(filter-out $(if $(filter 1,$(CUDA)),,engine/cuda/% tests/gpu/% %.cu),\
 	$(call find,$(TIDY_ROOTS),*.c) $(call find,$(TIDY_ROOTS),*.cu))
@@ -183,7 +184,8 @@ tidy/%.c: $(GENERATED) $(BUILD)/generated/build_description.h
 
 tidy/%.cu:
 	@echo "tidy $*.cu"
-	@clang-tidy --quiet $*.cu -- -x c++ -Itests/emulator $(BATON_CPPFLAGS) -std=c++17 -mf16c -w -fno-caret-diagnostics
+	@clang-tidy --quiet --checks='-clang-analyzer-*' $*.cu -- \
+		-x c++ -Itests/emulator $(BATON_CPPFLAGS) -std=c++17 -mf16c -w -fno-caret-diagnostics
 
 install: $(BUILD)/baton
 	install -D -s $< $(DESTDIR)$(PREFIX)/bin/baton

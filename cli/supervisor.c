@@ -42,6 +42,7 @@ struct Supervisor {
     sigset_t held;
     int signals, notices;
     int stop_orders;
+    bool reloads; // SIGHUP goes to a child; otherwise it means that the terminal has gone
 };
 
 #define FOR_EACH_CHILD(child, supervisor)                                                                              \
@@ -71,6 +72,8 @@ Supervisor *supervisor_create(Error *error) {
     hold_signal(supervisor, SIGCHLD);
     hold_signal(supervisor, SIGTERM);
     hold_signal(supervisor, SIGINT);
+    if (signal(SIGHUP, SIG_IGN) != SIG_IGN) // as it is under nohup
+        hold_signal(supervisor, SIGHUP);
     supervisor->program = realpath("/proc/self/exe", NULL);
     if (supervisor->program && mkdtemp(supervisor->directory) && open_notices(supervisor))
         return supervisor;
@@ -94,6 +97,7 @@ void supervisor_add(Supervisor *supervisor, const ChildSpec *spec) {
         array_push(&child.arguments, string_copy(spec->arguments.items[i]));
     array_push(&child.arguments, NULL);
     array_push(&supervisor->children, child);
+    supervisor->reloads |= spec->reloads;
     if (spec->reloads)
         hold_signal(supervisor, SIGHUP);
 }
@@ -155,8 +159,9 @@ static void await_news(Supervisor *supervisor, int64_t deadline_ms) {
     read_notices(supervisor);
     bool reload = false;
     for (struct signalfd_siginfo info; read(supervisor->signals, &info, sizeof info) > 0;) {
+        bool stops = info.ssi_signo == SIGTERM || (info.ssi_signo == SIGHUP && !supervisor->reloads);
         // Only Ctrl-C counts twice: wrappers often send SIGTERM both to a process and to its group.
-        supervisor->stop_orders += info.ssi_signo == SIGINT || (info.ssi_signo == SIGTERM && !supervisor->stop_orders);
+        supervisor->stop_orders += info.ssi_signo == SIGINT || (stops && !supervisor->stop_orders);
         reload |= info.ssi_signo == SIGHUP;
     }
     FOR_EACH_CHILD (child, supervisor) {

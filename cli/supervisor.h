@@ -7,7 +7,7 @@
 
 typedef struct Supervisor Supervisor;
 
-// Call it before any thread starts: from here on SIGTERM and SIGINT are held, and ask for an orderly stop.
+// Call it before any thread starts: from here on SIGTERM, SIGINT and SIGHUP ask for an orderly stop.
 Supervisor *supervisor_create(Error *error);
 // A folder that only this user can enter, for the children's sockets. It goes with the supervisor.
 const char *supervisor_directory(const Supervisor *supervisor);
@@ -16,7 +16,7 @@ typedef struct {
     const char *name;
     StringList arguments; // from the command's name on
     int stage;            // stages start in rising order, each once the one before is ready, and stop in reverse
-    bool reloads;         // it is passed SIGHUP
+    bool reloads;         // SIGHUP is passed to it, and stops nothing
 } ChildSpec;
 
 // Add them in order of stage. The spec is copied.

@@ -84,6 +84,14 @@ def test_kill_9_leaves_no_child(cluster):
     wait_until(lambda: not any(map(is_alive, started)), "the children to end")
 
 
+def test_closing_the_terminal_is_an_orderly_stop(cluster):
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # these tests may be run under nohup
+    serve = cluster.serve()
+    signal.signal(signal.SIGHUP, inherited)
+    serve.process.send_signal(signal.SIGHUP)
+    assert serve.wait_exit() == 0 and "drained" in serve.log
+
+
 def test_sighup_reloads_the_keys(cluster, tmp_path):
     keys = tmp_path / "keys"
     keys.write_text("alice first-key-0123456789\n")

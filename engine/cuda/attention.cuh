@@ -36,9 +36,9 @@ struct KvPiece<KV_Q8> {
     uint4 codes;
     uint32_t scale;
 
-    __device__ void load(const uint8_t *row, int index) {
+    __device__ void load(const uint8_t *row, int index, int scales = HEAD_SIZE) {
         codes = at<uint4>(row + index * 16);
-        scale = at<Half>(row + HEAD_SIZE + index / 2 * 2);
+        scale = at<Half>(row + scales + index / 2 * 2);
     }
 
     __device__ uint32_t pair(int i) const {

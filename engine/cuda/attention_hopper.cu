@@ -4,9 +4,11 @@
 #include "engine/cuda/attention_prefill.cuh"
 #include "engine/cuda/ring.cuh"
 
-constexpr int PAIRS = ATTENTION_TILE_PAIRS, POSITIONS = ATTENTION_SPAN, STAGES = 5;
+constexpr int PAIRS = ATTENTION_TILE_PAIRS, POSITIONS = ATTENTION_SPAN, STAGES = 4;
 constexpr int PANELS = HEAD_SIZE / 64, PANEL_BYTES = 64 * SharedTile<64>::ROW_BYTES, TILE_BYTES = PANELS * PANEL_BYTES;
-constexpr int QUERY_TILES = PAIRS / 64, SHARED_BYTES = (QUERY_TILES + STAGES) * TILE_BYTES + RING_BYTES;
+constexpr int QUERY_TILES = PAIRS / 64, WARP_ROWS = POSITIONS / (GROUP / WARP); // that a fetching warp handles
+constexpr int RAW_BYTES = POSITIONS * KvPiece<KV_Q8>::ROW_BYTES;
+constexpr int SHARED_BYTES = (QUERY_TILES + STAGES) * TILE_BYTES + 2 * RAW_BYTES + RING_BYTES;
 
 #ifdef HOPPER_KERNELS
 
@@ -15,58 +17,91 @@ static __device__ uint8_t *tile_chunk(int tile, int row, int chunk) {
     return SharedTile<64>{dynamic_shared() + tile * TILE_BYTES + chunk / 8 * PANEL_BYTES}.chunk(row, chunk % 8);
 }
 
-// Half of a stage, on its way through the registers. Eight adjacent lanes take a panel's width of two rows, so that
-// their stores spread over the banks.
+// A warp's rows of keys or values for one stage. Positions past the end repeat the last.
 template <KvType TYPE>
-struct HalfStage {
-    static constexpr int EACH = POSITIONS / 2 * (HEAD_SIZE / 16) / GROUP;
-    static_assert(EACH == PANELS);
-    KvPiece<TYPE> pieces[EACH];
+struct WarpRows {
+    static constexpr int ROW_BYTES = KvPiece<TYPE>::ROW_BYTES;
+    const uint8_t *first_row;
+    int last, stride;
 
-    __device__ static int row(int half) { return half * POSITIONS / 2 + (int)threadIdx.x % GROUP / 4; }
-    __device__ static int piece(int i) { return i * 4 + (int)threadIdx.x % 4; }
+    __device__ static int row(int index) { return warp_index() % 4 * WARP_ROWS + index; }
+    __device__ const uint8_t *from(int index) const { return first_row + min(row(index), last) * stride; }
 
-    // `rows` is that of the stage's first position. Those past `last` repeat it.
-    __device__ void load(const AttentionJob &job, const uint8_t *rows, int half, int last) {
-        rows += min(row(half), last) * (int)job.token_bytes;
+    __device__ void copy_to_stage(int stage) const {
 #pragma unroll
-        for (int i = 0; i < EACH; i++)
-            pieces[i].load(rows, piece(i));
+        for (int i = 0; i < WARP_ROWS; i++)
+            copy_async(tile_chunk(QUERY_TILES + stage, row(i), lane_index()), from(i) + lane_index() * 16);
     }
 
-    __device__ void store(int stage, int half) const {
+    // Codes wait in one of two raw buffers, keys in the first.
+    __device__ static uint8_t *raw(int which, int index) {
+        return dynamic_shared() + (QUERY_TILES + STAGES) * TILE_BYTES + which * RAW_BYTES + row(index) * ROW_BYTES;
+    }
+
+    __device__ void copy_to_raw(int which) const {
+        int lane = lane_index();
+#pragma unroll
+        for (int i = 0; i < WARP_ROWS; i += 2)
+            copy_async(raw(which, i + lane / 16) + lane % 16 * 16, from(i + lane / 16) + lane % 16 * 16);
+        if (lane < WARP_ROWS)
+            copy_async(raw(which, lane) + HEAD_SIZE, from(lane) + HEAD_SIZE);
+        commit_copies();
+    }
+
+    // Adjacent lanes take adjacent rows, which spreads both the loads and the stores over the banks.
+    __device__ static void unpack(int which, int stage) {
+        constexpr int EACH = HEAD_SIZE / 16 / 2;
+        int index = lane_index() % WARP_ROWS, first = lane_index() / WARP_ROWS * EACH;
+        KvPiece<TYPE> pieces[EACH];
+#pragma unroll
+        for (int i = 0; i < EACH; i++)
+            pieces[i].load(raw(which, index) + first * 16, i, HEAD_SIZE - first * 15);
 #pragma unroll
         for (int i = 0; i < 2 * EACH; i++)
-            at<uint4>(tile_chunk(QUERY_TILES + stage, row(half), 2 * piece(i / 2) + i % 2)) =
+            at<uint4>(tile_chunk(QUERY_TILES + stage, row(index), i) + first / 4 * PANEL_BYTES) =
                 pieces[i / 2].eight(i % 2);
     }
 };
 
-// Keys and values take turns. The users fence what is stored here: this group's fence would wait for its loads.
+// Keys and values take turns. The users fence what is stored here: this group's fence would wait for its copies.
 template <KvType TYPE>
 static __device__ __forceinline__ void fetch_all(const AttentionJob &job, const PairTile &pairs, Ring &ring) {
     const AttentionWork &work = pairs.work;
-    const uint8_t *rows = kv_row(job, work.table, work.begin, pairs.kv_head);
-    HalfStage<TYPE> halves[2];
-    halves[0].load(job, rows, 0, work.end - 1 - work.begin);
-    halves[1].load(job, rows, 1, work.end - 1 - work.begin);
-    auto pass_on = [&](const uint8_t *next_rows, int next_first) {
-        ring.await_empty();
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            halves[half].store(ring.stage, half);
-            if (half == 1)
-                ring.full[ring.stage].arrive();
-            halves[half].load(job, next_rows, half, work.end - 1 - next_first);
-        }
-        ring.advance();
+    auto keys_at = [&](int first) {
+        first = min(first, work.end - 1);
+        return WarpRows<TYPE>{kv_row(job, work.table, first, pairs.kv_head), work.end - 1 - first,
+                              (int)job.token_bytes};
     };
-    for (int first = work.begin; first < work.end; first += POSITIONS) {
-        int next = min(first + POSITIONS, work.end - 1);
-        const uint8_t *next_rows = kv_row(job, work.table, next, pairs.kv_head);
-        pass_on(rows + job.kv_heads * KvPiece<TYPE>::ROW_BYTES, first);
-        pass_on(rows = next_rows, next);
+    int values_offset = job.kv_heads * KvPiece<TYPE>::ROW_BYTES;
+    // Codes are copied one tile ahead of their unpacking.
+    int ahead = TYPE == KV_Q8 ? POSITIONS : 0;
+    WarpRows<TYPE> next = keys_at(work.begin);
+    for (int first = work.begin - ahead; first < work.end; first += POSITIONS) {
+        WarpRows<TYPE> rows = next;
+        next = keys_at(first + ahead + POSITIONS);
+#pragma unroll 1
+        for (int which = 0; which < 2; which++, rows.first_row += values_offset) {
+            if constexpr (TYPE == KV_F16) {
+                ring.await_empty();
+                rows.copy_to_stage(ring.stage);
+                ring.full[ring.stage].arrive_after_copies();
+                ring.advance();
+            } else {
+                if (first >= work.begin) {
+                    await_copies<1>();
+                    ring.await_empty();
+                    __syncwarp();
+                    rows.unpack(which, ring.stage);
+                    ring.full[ring.stage].arrive();
+                    ring.advance();
+                    __syncwarp();
+                }
+                rows.copy_to_raw(which);
+            }
+        }
     }
+    commit_copies();
+    await_copies<0>();
 }
 
 static __device__ __forceinline__ void attend(const PairTile &pairs, Ring &ring) {

@@ -38,6 +38,7 @@ static bool choose_device(int number, Queue *queue, Error *error) {
     cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, number);
     cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, number);
     cudaDeviceGetAttribute(&queue->multiprocessors, cudaDevAttrMultiProcessorCount, number);
+    cudaDeviceGetAttribute(&queue->shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, number);
     if (!cuda_succeeded(cudaSetDevice(number), "opening the card", error))
         return false;
     if (major < 8)

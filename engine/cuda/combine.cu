@@ -1,55 +1,85 @@
-// The end of a mixture of experts for a few tokens. A block owns 16 columns of one token's residual, with a warp for
-// each of its experts and one for the shared expert. The routing is two kernels old, so the weights are on their way
+// The end of a mixture of experts for a few tokens. A block owns 16 columns of one token's residual, with two warps
+// for each of its experts and for the shared expert. The routing is two kernels old, so the weights are on their way
 // while the hidden vectors are still being made.
 #include "engine/cuda/route.cuh"
 #include "engine/cuda/weight_stream.cuh"
 
-constexpr int RING_BYTES = 8 * UnitNarrow<5>::BYTES;
+constexpr int SHARES = 2, MAX_WARPS = 22;
 
-static size_t shared_bytes(int experts_used, int expert_width, int shared_width) {
-    return (experts_used + 1) * RING_BYTES + (experts_used * expert_width + shared_width) * sizeof(Half);
+struct CombineShape {
+    int warps, staged_bytes; // of each warp
+
+    __host__ __device__ CombineShape(int experts_used, int expert_width, int shared_width)
+        : warps(SHARES * (experts_used + 1)),
+          staged_bytes(max(expert_width, shared_width) / SHARES * (int)sizeof(Half)) {}
+    int shared_bytes() const { return warps * (WEIGHT_RING_BYTES + staged_bytes); }
+};
+
+static __host__ __device__ CombineShape shape_of(const CombineJob &job) {
+    return {job.routing.experts_used, job.experts.matrix.columns, job.shared.matrix.columns};
 }
 
-static __global__ void __maxnreg__(64) combine(KERNEL_JOB(CombineJob) job) {
-    release_next_kernel();
-    int row = (int)blockIdx.y, warp = uniform_warp_index(), lane = lane_index(), used = job.routing.experts_used;
-    ExpertChoice choice = choose_experts(job.routing, row, used);
-    int expert = __shfl_sync(ALL_LANES, choice.expert, warp);
-    const Product &product = warp < used ? job.experts : job.shared;
-    int columns = product.matrix.columns;
-    uint8_t *ring = dynamic_shared() + warp * RING_BYTES;
-    uint8_t *staged = dynamic_shared() + (used + 1) * RING_BYTES + warp * job.experts.matrix.columns * sizeof(Half);
-    WeightStream<RING_BYTES> stream(ring, product.matrix, UnitRow::find(product.matrix, expert, (int)blockIdx.x, 0), 1,
-                                    columns / UNIT_COLUMNS);
-    float weight = __shfl_sync(ALL_LANES, choice.weight, warp) * format_gain(product.matrix.format) /
-                   hidden_scale(product.reach + 2 * expert);
-    float *residual = job.residual + row * product.matrix.rows + blockIdx.x * UNIT_ROWS + lane % UNIT_ROWS;
-    float sum = load_fresh(residual);
-    const Half *input = product.input + (warp < used ? row * used + warp : row) * columns;
-    await_earlier_kernels();
-
+// This warp's half of one down product.
+template <class U>
+static __device__ __forceinline__ float2 down(const Product &product, ExpertChoice choice, int input_row, int share,
+                                              uint8_t *ring, uint8_t *staged) {
+    int columns = product.matrix.columns / SHARES, units = columns / UNIT_COLUMNS, lane = lane_index();
+    WeightStream<U> stream(ring, UnitRow::find(product.matrix, choice.expert, (int)blockIdx.x, share * units), 1,
+                           units);
+    float weight =
+        __fdividef(choice.weight * format_gain(product.matrix.format), hidden_scale(product.reach + 2 * choice.expert));
+    const Half *input = product.input + (input_row * SHARES + share) * columns;
+    keep(weight), keep(input), keep(columns);
+    await_earlier_kernels("combine");
+    release_next_kernel(); // only now, or its weights would hold up those that are needed first
 #pragma unroll 1
     for (int column = lane * 8; column < columns; column += WARP * 8)
         copy_async(staged + column * sizeof(Half), input + column);
     commit_copies();
     await_copies<0>();
-    stream.multiply(product.matrix.format, staged + lane / 8 * 16, 1, columns / UNIT_COLUMNS);
-    if (lane % 4 == 0)
-        at<float2>(ring + lane / 4 * sizeof(float2)) = {stream.result().x * weight, stream.result().z * weight};
-    __syncthreads();
-    if (threadIdx.x >= UNIT_ROWS)
-        return;
-    for (int other = 0; other <= used; other++)
-        sum += at<float>(ring + other * RING_BYTES + lane * sizeof(float));
-    *residual = sum;
+    stream.multiply(staged + lane / 8 * 16, 1, units);
+    return {stream.result().x * weight, stream.result().z * weight};
 }
 
-bool combine_fits(const Shape *shape) {
-    return shared_bytes(shape->experts_used, shape->expert_width, shape->shared_width) <= PORTABLE_SHARED_BYTES;
+static __global__ void __maxnreg__(48) combine(KERNEL_JOB(CombineJob) job) {
+    __shared__ ExpertChoice choices[WARP];
+    __shared__ __align__(8) float outputs[MAX_WARPS][UNIT_ROWS];
+    int row = (int)blockIdx.y, warp = uniform_warp_index(), lane = lane_index(), used = job.routing.experts_used;
+    CombineShape shape = shape_of(job);
+    if (warp == 0)
+        choices[lane] = choose_experts(job.routing, row, used);
+    float *residual = job.residual + row * job.shared.matrix.rows + blockIdx.x * UNIT_ROWS + lane % UNIT_ROWS;
+    float old = warp == 0 ? load_fresh(residual) : 0;
+    __syncthreads();
+    int index = warp / SHARES;
+    const Product &product = index < used ? job.experts : job.shared;
+    uint8_t *ring = dynamic_shared() + warp * (WEIGHT_RING_BYTES + shape.staged_bytes);
+    float2 output;
+    with_format(product.matrix.format, [&](auto tag) {
+        output = down<typename decltype(tag)::Type>(product, choices[index], index < used ? row * used + index : row,
+                                                    warp % SHARES, ring, ring + WEIGHT_RING_BYTES);
+    });
+    if (lane % 4 == 0)
+        at<float2>(&outputs[warp][lane / 2]) = output;
+    __syncthreads();
+    if (warp != 0)
+        return;
+    float sum = 0;
+#pragma unroll
+    for (int first = 0; first < MAX_WARPS; first += SHARES)
+        sum += first < shape.warps ? outputs[first + lane / UNIT_ROWS][lane % UNIT_ROWS] : 0;
+    sum = lanes_sum<UNIT_ROWS>(sum);
+    if (lane < UNIT_ROWS)
+        *residual = old + sum;
+}
+
+bool combine_fits(const Queue *queue, const Shape *model) {
+    CombineShape shape(model->experts_used, model->expert_width, model->shared_width);
+    return shape.warps <= MAX_WARPS && shape.shared_bytes() + 2048 <= queue->shared_bytes;
 }
 
 void launch_combine(const Queue *queue, const CombineJob *job, int rows) {
-    int used = job->routing.experts_used;
-    launch<combine>(queue, dim3(job->shared.matrix.rows / UNIT_ROWS, rows), (used + 1) * WARP,
-                    shared_bytes(used, job->experts.matrix.columns, job->shared.matrix.columns), *job);
+    CombineShape shape = shape_of(*job);
+    launch<combine>(queue, dim3(job->shared.matrix.rows / UNIT_ROWS, rows), shape.warps * WARP, shape.shared_bytes(),
+                    *job);
 }

@@ -13,6 +13,15 @@ constexpr __host__ __device__ int divide_up(int a, int b) {
     return (a + b - 1) / b;
 }
 
+// Divides numbers under 2^22 in three instructions.
+struct Divisor {
+    int value;
+    float inverse;
+
+    Divisor(int value = 1) : value(value), inverse(1.0f / (float)value) {}
+    __device__ int into(int number) const { return (int)(((float)number + 0.5f) * inverse); }
+};
+
 __device__ inline int lane_index() {
     return (int)threadIdx.x % WARP;
 }
@@ -81,6 +90,12 @@ __device__ inline T &at(void *address) {
 template <class T>
 __device__ inline T at(const void *address) {
     return *static_cast<const T *>(address);
+}
+
+// Adds without waiting for the old values. No other thread adds there, so the order cannot vary.
+__device__ inline void add_once(void *address, float2 pair) {
+    atomicAdd(static_cast<float *>(address), pair.x);
+    atomicAdd(static_cast<float *>(address) + 1, pair.y);
 }
 
 __device__ inline float4 splat(float x) {

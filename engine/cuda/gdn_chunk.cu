@@ -97,19 +97,25 @@ static __device__ void sum_gates(const GdnJob &job, const Chunk &chunk, int head
     log_decay[token + 1] = sum * LOG2_E;
 }
 
-// Thread j finds column j of (I + L)^-1.
-static __device__ void substitute(const float *lower, float beta, Half *solve) {
-    float column[TOKENS] = {};
+// Thread j finds column j of (I + L)^-1, 16 rows at this LENGTH. `rest` starts with the row that is next; each round
+// shifts it, so that the rounds are a loop and the code stays small. below[m][i] is L[m + 1 + i][m].
+template <int LENGTH>
+static __device__ __forceinline__ void substitute(float (&rest)[TOKENS + 1], const float *below, float beta,
+                                                  Half *solve) {
+#pragma unroll 1
+    for (int m = TOKENS - LENGTH; m < TOKENS - LENGTH + 16; m++) {
+        float found = rest[0];
+        solve[m * TOKENS] = (Half)pack_pair(found * beta, 0);
 #pragma unroll
-    for (int i = 0; i < TOKENS; i++) {
-        float4 sum = splat(0);
+        for (int i = 0; i < LENGTH; i += 4) {
+            float4 four = at<float4>(below + m * TOKENS + i);
 #pragma unroll
-        for (int m = 0; m < i; m += 4)
-            sum = sum +
-                  at<float4>(lower + i * TOKENS + m) * float4{column[m], column[m + 1], column[m + 2], column[m + 3]};
-        column[i] = (i == (int)threadIdx.x ? 1.0f : 0.0f) - ((sum.x + sum.y) + (sum.z + sum.w));
-        solve[i * TOKENS + threadIdx.x] = (Half)pack_pair(column[i] * beta, 0);
+            for (int j = i; j < i + 4; j++)
+                rest[j] = fmaf(-(&four.x)[j - i], found, rest[j + 1]);
+        }
     }
+    if constexpr (LENGTH > 16)
+        substitute<LENGTH - 16>(rest, below, beta, solve);
 }
 
 static __global__ void __launch_bounds__(SOLVE_THREADS) gdn_solve(KERNEL_JOB(GdnJob) job) {
@@ -144,21 +150,28 @@ static __global__ void __launch_bounds__(SOLVE_THREADS) gdn_solve(KERNEL_JOB(Gdn
     }
     __syncthreads();
 
-    auto *lower = reinterpret_cast<float *>(tiles[0]);
+    auto *below = reinterpret_cast<float *>(tiles[0]);
 #pragma unroll
     for (int n = 0; n < TOKENS / 4; n++) {
         int i = first + lane_index() / 4 + n % 2 * 8, j = n / 2 * 8 + lane_index() % 4 * 2, c = n % 2 * 2;
         float left = fast_exp2(log_decay[i] - log_decay[j]), right = fast_exp2(log_decay[i] - log_decay[j + 1]);
         at<uint32_t>(factors.scores + i * TOKENS + j) =
             pack_pair(j <= i ? query_dots[n / 2][c] * left : 0, j < i ? query_dots[n / 2][c + 1] * right : 0);
-        at<float2>(lower + i * TOKENS + j) = {j < i ? beta[i] * key_dots[n / 2][c] * left : 0,
-                                              j + 1 < i ? beta[i] * key_dots[n / 2][c + 1] * right : 0};
+        if (j < i)
+            below[j * TOKENS + i - j - 1] = beta[i] * key_dots[n / 2][c] * left;
+        if (j + 1 < i)
+            below[(j + 1) * TOKENS + i - j - 2] = beta[i] * key_dots[n / 2][c + 1] * right;
     }
     __syncthreads();
-    if (threadIdx.x < TOKENS)
-        substitute(lower, beta[threadIdx.x], factors.solve);
-    else
+    if (threadIdx.x >= TOKENS) {
         factors.log_decay[threadIdx.x - TOKENS] = log_decay[threadIdx.x - TOKENS];
+        return;
+    }
+    float rest[TOKENS + 1];
+#pragma unroll
+    for (int i = 0; i <= TOKENS; i++)
+        rest[i] = i == (int)threadIdx.x ? 1 : 0;
+    substitute<TOKENS>(rest, below, beta[threadIdx.x], factors.solve + threadIdx.x);
 }
 
 // ---- Norm and gate: a block for each value head of each chunk. Bound by memory. ----

@@ -8,11 +8,13 @@
 constexpr int TOKENS = CHUNK_TOKENS, WARPS = 4, THREADS = WARPS * WARP, HEAD_BLOCKS = GDN_HEAD_SIZE / 16 / WARPS;
 using Tile = SharedTile<64>;
 constexpr int TILE_BYTES = 64 * Tile::ROW_BYTES;
-enum { QUERIES = 0, KEYS = 2, SOLVE = 4, SCORES, TILES }; // a head takes two tiles
-constexpr int SHARED_BYTES = 2 * (TILES * TILE_BYTES + TOKENS * sizeof(float));
+enum { QUERIES = 0, KEYS = 2, SOLVE = 4, SCORES, VALUES, TILES }; // a head takes two tiles
+constexpr int STAGE_BYTES = TILES * TILE_BYTES + 1024;            // the tiles, then the log decays
 
 // The products of a warp's rows with tiles, by the warp alone.
 struct WarpProducts {
+    static constexpr int STAGES = 1; // two would not fit every card
+
     template <int STEPS>
     __device__ static void start(float (&c)[8][4], uint32_t (&a)[STEPS][4], uint8_t *tiles) {
 #pragma unroll
@@ -37,6 +39,8 @@ struct WarpProducts {
 };
 
 struct GroupProducts {
+    static constexpr int STAGES = 2;
+
     template <int STEPS>
     __device__ __forceinline__ static void start(float (&c)[8][4], uint32_t (&a)[STEPS][4], uint8_t *tiles) {
         begin_products();
@@ -69,17 +73,6 @@ static __device__ __forceinline__ void for_own_columns(Visit visit) {
         visit(i / 2 * 8 + lane_index() % 4 * 2 + i % 2, i / 2, i % 2);
 }
 
-// The same over the tokens of a chunk in global memory: visit(address, whether the chunk has the token, n, c).
-template <class Pointer, class Visit>
-static __device__ __forceinline__ void for_own_tokens(Pointer first, int stride, int count, Visit visit) {
-    first += lane_index() % 4 * 2 * stride, count -= lane_index() % 4 * 2;
-#pragma unroll
-    for (int n = 0; n < TOKENS / 8; n++, first += 8 * stride) {
-        visit(first, 8 * n < count, n, 0);
-        visit(first + stride, 8 * n + 1 < count, n, 1);
-    }
-}
-
 template <int STEPS>
 static __device__ __forceinline__ void to_operand(uint32_t (&a)[STEPS][4], const float (&sums)[2 * STEPS][4]) {
 #pragma unroll
@@ -91,11 +84,14 @@ static __device__ __forceinline__ void to_operand(uint32_t (&a)[STEPS][4], const
 struct Stage {
     int which;
 
-    __device__ uint8_t *tile(int index) const { return dynamic_shared() + (which * TILES + index) * TILE_BYTES; }
-    __device__ float *log_decay() const { return reinterpret_cast<float *>(Stage{2}.tile(0)) + which * TOKENS; }
+    __device__ uint8_t *tile(int index) const { return dynamic_shared() + which * STAGE_BYTES + index * TILE_BYTES; }
+    __device__ float *log_decay() const { return reinterpret_cast<float *>(tile(TILES)); }
 
-    __device__ __forceinline__ void fetch(const GdnJob &job, const Chunk &chunk, const ChunkFactors &factors,
+    __device__ __forceinline__ void fetch(const GdnJob &job, const Chunk &chunk, const ChunkFactors &factors, int head,
                                           int key_head) const {
+        Tile{tile(VALUES)}.fill<TOKENS, THREADS>(convolved(job, chunk, 2 * job.key_heads + head) +
+                                                     blockIdx.x % HEAD_BLOCKS * 64,
+                                                 conv_channels(job), chunk.count);
 #pragma unroll
         for (int i = 0; i < 4; i++)
             Tile{tile(i)}.fill<TOKENS, THREADS>(convolved(job, chunk, i / 2 * job.key_heads + key_head) + i % 2 * 64,
@@ -111,9 +107,8 @@ struct Stage {
 template <class Products>
 struct Scan {
     const GdnJob &job;
-    int head, channel;
+    int head, key_head, channel;
     float state[GDN_HEAD_SIZE / 8][4] = {};
-    uint32_t values[TOKENS / 8][2] = {}; // of the next chunk
 
     __device__ void load_state(int index) {
         const float *matrix = matrix_of(job, index, head) + channel;
@@ -130,13 +125,18 @@ struct Scan {
         });
     }
 
-    __device__ void load_values(const Chunk &chunk) {
-        for_own_tokens(
-            convolved(job, chunk, 2 * job.key_heads + head) + channel, conv_channels(job), chunk.count,
-            [&](const Half *pair, bool exists, int n, int c) { values[n][c] = exists ? at<uint32_t>(pair) : 0; });
+    __device__ void store_outputs(const Chunk &chunk, const float (&outputs)[TOKENS / 8][4]) const {
+        int stride = job.value_heads * GDN_HEAD_SIZE, first = lane_index() % 4 * 2;
+        Half *own = job.outputs + (size_t)(chunk.row + first) * stride + head * GDN_HEAD_SIZE + channel;
+#pragma unroll
+        for (int i = 0; i < TOKENS / 4; i++, own += i % 2 ? stride : 7 * stride) {
+            uint32_t pair = pack_wide_pair(outputs[i / 2][i % 2], outputs[i / 2][i % 2 + 2]);
+            if (i / 2 * 8 + i % 2 < chunk.count - first)
+                at<uint32_t>(own) = pair;
+        }
     }
 
-    // The next chunk is fetched while the first products run.
+    // With two stages, the next chunk is fetched while the first products run.
     __device__ __forceinline__ void advance(const Chunk &chunk, Stage stage, const Chunk &next,
                                             const ChunkFactors &next_factors) {
         float errors[TOKENS / 8][4] = {}, outputs[TOKENS / 8][4] = {}, deltas[TOKENS / 8][4] = {};
@@ -147,19 +147,20 @@ struct Scan {
         pin(errors), pin(outputs);
         Products::start(errors, old_state, stage.tile(KEYS));
         Products::start(outputs, old_state, stage.tile(QUERIES));
-        Stage{stage.which ^ 1}.fetch(job, next, next_factors, head % job.key_heads);
+        if (Products::STAGES == 2)
+            Stage{stage.which ^ 1}.fetch(job, next, next_factors, head, key_head);
         for_own_columns<GDN_HEAD_SIZE>([&](int, int n, int c) { state[n][c] *= whole, state[n][c + 2] *= whole; });
         Products::template finish<1>(errors);
         for_own_columns<TOKENS>([&](int token, int n, int c) {
             float decay = fast_exp2(log_decay[token]);
-            float2 value = unpack_pair(values[n][c]);
+            float2 value =
+                unpack_pair(at<uint32_t>(Tile{stage.tile(VALUES)}.chunk(token, channel % 64 / 8) + channel % 8 * 2));
             errors[n][c] = value.x - decay * errors[n][c], errors[n][c + 2] = value.y - decay * errors[n][c + 2];
         });
         to_operand(per_token, errors);
         Products::template finish<0>(outputs);
         pin(deltas), pin(state);
         Products::start(deltas, per_token, stage.tile(SOLVE));
-        load_values(next);
         for_own_columns<TOKENS>([&](int token, int n, int c) {
             float decay = fast_exp2(log_decay[token]);
             outputs[n][c] *= decay, outputs[n][c + 2] *= decay;
@@ -175,13 +176,7 @@ struct Scan {
         to_operand(fading, deltas);
         Products::start_transposed(state, fading, stage.tile(KEYS));
         Products::template finish<1>(outputs);
-        int stride = job.value_heads * GDN_HEAD_SIZE;
-        for_own_tokens(job.outputs + (size_t)chunk.row * stride + head * GDN_HEAD_SIZE + channel, stride, chunk.count,
-                       [&](Half *pair, bool exists, int n, int c) {
-                           uint32_t packed = pack_wide_pair(outputs[n][c], outputs[n][c + 2]);
-                           if (exists)
-                               at<uint32_t>(pair) = packed;
-                       });
+        store_outputs(chunk, outputs);
         Products::template finish<0>(state);
     }
 
@@ -193,14 +188,18 @@ struct Scan {
             load_state(prompt.state);
         Chunk next = chunks[0], after_next = chunks[min(1, last)];
         await_earlier_kernels("gdn_scan");
-        Stage{0}.fetch(job, next, *factors, head % job.key_heads);
-        load_values(next);
+        Stage{0}.fetch(job, next, *factors, head, key_head);
         for (int index = 0; index <= last; index++) {
             Chunk chunk = next;
             next = after_next, after_next = chunks[min(index + 2, last)];
             await_copies<0>();
             __syncthreads();
-            advance(chunk, Stage{index % 2}, next, factors[min(index + 1, last) * job.value_heads]);
+            const ChunkFactors &next_factors = factors[min(index + 1, last) * job.value_heads];
+            advance(chunk, Stage{index % Products::STAGES}, next, next_factors);
+            if (Products::STAGES == 1) {
+                __syncthreads();
+                Stage{0}.fetch(job, next, next_factors, head, key_head);
+            }
             if (chunk.capture >= 0)
                 store_state(chunk.capture);
         }
@@ -216,17 +215,17 @@ static __global__ void __launch_bounds__(THREADS) gdn_scan(KERNEL_JOB(GdnJob) jo
     int head = (int)blockIdx.x / HEAD_BLOCKS;
     int channel = ((int)blockIdx.x % HEAD_BLOCKS * WARPS + warp_index()) * 16 + lane_index() / 4 * 2;
     if constexpr (!HOPPER)
-        Scan<WarpProducts>{job, head, channel}.run(prompt);
+        Scan<WarpProducts>{job, head, head % job.key_heads, channel}.run(prompt);
 #ifdef HOPPER_KERNELS
     else
-        Scan<GroupProducts>{job, head, channel}.run(prompt);
+        Scan<GroupProducts>{job, head, head % job.key_heads, channel}.run(prompt);
 #endif
 }
 
 void launch_gdn_scan(const Queue *queue, const GdnJob *job, int prompts) {
     dim3 grid(job->value_heads * HEAD_BLOCKS, prompts);
     if (queue->is_hopper)
-        launch<gdn_scan<true>>(queue, grid, THREADS, SHARED_BYTES, *job);
+        launch<gdn_scan<true>>(queue, grid, THREADS, GroupProducts::STAGES * STAGE_BYTES, *job);
     else
-        launch<gdn_scan<false>>(queue, grid, THREADS, SHARED_BYTES, *job);
+        launch<gdn_scan<false>>(queue, grid, THREADS, STAGE_BYTES, *job);
 }

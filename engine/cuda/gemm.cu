@@ -61,7 +61,7 @@ struct Gemm {
         }
     }
 
-    __device__ void write(const ResultWriter &writer, const TokenTile &tokens, int first_tile) const {
+    __device__ void write(const ResultWriter &writer, const TokenTile &tokens, int first_tile, int rows) const {
 #pragma unroll
         for (int i = 0; i < TOKENS / 4; i++) {
             int token = i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
@@ -70,13 +70,14 @@ struct Gemm {
             int output_row = tokens.output_row(token);
 #pragma unroll
             for (int tile = 0; tile < ROW_TILES; tile++)
-                if (int row = (first_tile + tile) * UNIT_ROWS + lane_index() / 4 * 2; row < writer.product.matrix.rows)
-                    writer.write(output_row, row, sums[tile][i / 2][i % 2], sums[tile][i / 2][i % 2 + 2]);
+                if (int row = (first_tile + tile) * UNIT_ROWS + lane_index() / 4 * 2; row < rows)
+                    writer.put(writer.kind, writer.address(output_row, row), sums[tile][i / 2][i % 2],
+                               sums[tile][i / 2][i % 2 + 2]);
         }
     }
 
-    __device__ __forceinline__ void run(const ProductSet &set, const BlockPart &part, const TokenTile &tokens) {
-        const Product &product = set.products[part.product];
+    __device__ __forceinline__ void run(const ProductJob &job, const BlockPart &part, const TokenTile &tokens) {
+        const Product &product = job.set.products[part.product];
         // Tokens past the end repeat the last one, and their results are dropped.
         int first_tile = (part.row_block * WARPS + warp_index()) * ROW_TILES;
         weights = UnitRow::find(product.matrix, tokens.expert, first_tile, part.first_unit);
@@ -84,12 +85,12 @@ struct Gemm {
         for (int unit = 0; unit < min(STAGES - 1, part.unit_count); unit++)
             fetch_weights(unit);
         if (!product.routed)
-            await_input(set, "gemm");
+            await_input(job.set, "gemm");
         release_next_kernel();
 #pragma unroll
         for (int i = 0; i < TOKENS_PER_THREAD; i++)
-            inputs[i] = tokens.input(product, min(i * THREADS / 8 + (int)threadIdx.x / 8, tokens.count - 1)) +
-                        part.first_unit * UNIT_COLUMNS + threadIdx.x % 8 * 8;
+            inputs[i] = product.input + tokens.input_offset(job, part, i * THREADS / 8 + (int)threadIdx.x / 8) +
+                        threadIdx.x % 8 * 8;
         for (int unit = 0; unit < STAGES - 1; unit++) {
             if (unit < part.unit_count)
                 fetch_input(unit);
@@ -106,7 +107,7 @@ struct Gemm {
             if (weight_bytes > 0)
                 multiply(unit % STAGES);
         }
-        write(ResultWriter(product, tokens.expert, part.split), tokens, first_tile);
+        write(ResultWriter(product, tokens.expert, part.split), tokens, first_tile, product.matrix.rows);
     }
 };
 
@@ -117,14 +118,14 @@ static __global__ void __launch_bounds__(THREADS, ROW_TILES == 1 ? 2 : 1) gemm(K
     const Product &product = job.set.products[part.product];
     if (product.routed)
         await_input(job.set, "gemm_routed");
-    TokenTile tokens = TokenTile::find(job, product, part.tile);
+    TokenTile tokens = TokenTile::find(job, part);
     with_format(product.matrix.format, [&](auto tag) {
         using U = typename decltype(tag)::Type;
         if constexpr (ROW_TILES * U::PLANES <= 2) {
             if (tokens.count > SMALL_TOKENS)
-                Gemm<U, ROW_TILES, TOKENS>().run(job.set, part, tokens);
+                Gemm<U, ROW_TILES, TOKENS>().run(job, part, tokens);
             else if (tokens.count > 0)
-                Gemm<U, ROW_TILES, SMALL_TOKENS>().run(job.set, part, tokens);
+                Gemm<U, ROW_TILES, SMALL_TOKENS>().run(job, part, tokens);
         }
     });
     await_neighbour(job.set);

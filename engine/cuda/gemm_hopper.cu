@@ -1,13 +1,14 @@
 // Products with many tokens on Hopper, bound by arithmetic. A block stays on its multiprocessor and works through
 // tiles of 256 rows of weights by up to 160 tokens. One group of warps fetches packed weights and gathers the tokens,
 // 64 columns to a stage; two groups unpack 128 rows each into registers, as the a of their products, while their
-// previous products run. Results leave through shared memory, as one bulk copy for each token.
+// previous products run. Each warp turns its results round in shared memory, to store 16 bytes a lane.
 #include "engine/cuda/product.cuh"
 #include "engine/cuda/ring.cuh"
 
 constexpr int TOKEN_STEP = 32;
 constexpr int INPUT_ROW_BYTES = SharedTile<UNIT_COLUMNS>::ROW_BYTES;
-constexpr int RESULT_BYTES = 22 * 1024, RESULT_PADDING = 16; // of each group; after each token's row
+constexpr int WARP_ROWS = BAND_ROWS / USER_WARPS, RESULT_PADDING = 16;
+constexpr int RESULT_BYTES = TOKEN_STEP * (WARP_ROWS * 4 + RESULT_PADDING); // of each warp
 
 struct HopperJob : ProductJob {
     int stages, stage_bytes; // a stage is the tokens, then the units
@@ -15,38 +16,45 @@ struct HopperJob : ProductJob {
 
     __device__ const Product &product() const { return set.products[0]; }
     __device__ uint8_t *stage(int index) const { return dynamic_shared() + index * stage_bytes; }
-    __device__ uint8_t *results(int group) const { return stage(stages) + group * RESULT_BYTES; }
+    __device__ uint8_t *results(int warp) const { return stage(stages) + warp * RESULT_BYTES; }
 };
 
 #ifdef HOPPER_KERNELS
 
-static __device__ __forceinline__ void fetch_tile(const HopperJob &job, const BlockPart &part, const TokenTile &tokens,
-                                                  Ring &ring) {
-    constexpr int EACH = HOPPER_GEMM_TOKENS * 8 / GROUP, ROWS_TOGETHER = GROUP / 8;
-    const Product &product = job.product();
-    int thread = (int)threadIdx.x % GROUP;
-    UnitRow weights = UnitRow::find(product.matrix, tokens.expert, part.row_block * BAND_UNITS, part.first_unit);
-    uint32_t inputs[EACH]; // rows past the tile's tokens keep what they held, and their results are dropped
+template <int TOKENS>
+struct TileFetch {
+    static constexpr int TOGETHER = GROUP / 8, EACH = TOKENS / TOGETHER;
+
+    __device__ __forceinline__ void run(const HopperJob &job, const BlockPart &part, const TokenTile &tokens,
+                                        Ring &ring) {
+        int thread = (int)threadIdx.x % GROUP;
+        UnitRow weights =
+            UnitRow::find(job.product().matrix, tokens.expert, part.row_block * BAND_UNITS, part.first_unit);
+        uint32_t offsets[EACH];
 #pragma unroll
-    for (int i = 0; i < EACH; i++)
-        inputs[i] = tokens.input(product, min(i * ROWS_TOGETHER + thread / 8, tokens.count - 1)) - product.input;
-    const Half *input = product.input + part.first_unit * UNIT_COLUMNS + thread % 8 * 8;
-    for (int unit = 0; unit < part.unit_count; unit++, ring.advance()) {
-        ring.await_empty();
-        SharedTile<UNIT_COLUMNS> tile = {job.stage(ring.stage)};
-        SharedBarrier &full = ring.full[ring.stage];
-        if (thread == 0) {
-            full.arrive_expecting(weights.stride);
-            full.copy_in(tile.bytes + job.input_bytes, weights.first + unit * weights.stride, weights.stride);
+        for (int i = 0; i < EACH; i++) {
+            offsets[i] = tokens.input_offset(job, part, i * TOGETHER + thread / 8) / 8 + thread % 8;
+            keep(offsets[i]);
         }
+        int own = (int)(SharedTile<UNIT_COLUMNS>{dynamic_shared()}.chunk(thread / 8, thread % 8) - dynamic_shared());
+        const auto *input = reinterpret_cast<const uint4 *>(job.product().input);
+#pragma unroll 1
+        for (int left = part.unit_count; left > 0;
+             left--, input += 8, weights.first += weights.stride, ring.advance()) {
+            ring.await_empty();
+            uint8_t *stage = job.stage(ring.stage);
+            SharedBarrier &full = ring.full[ring.stage];
+            if (thread == 0) {
+                full.arrive_expecting(weights.stride);
+                full.copy_in(stage + job.input_bytes, weights.first, weights.stride);
+            }
 #pragma unroll
-        for (int i = 0; i < EACH; i++)
-            if (i * ROWS_TOGETHER < tokens.count)
-                copy_async(tile.chunk(i * ROWS_TOGETHER + thread / 8, thread % 8),
-                           input + inputs[i] + unit * UNIT_COLUMNS);
-        full.arrive_after_copies();
+            for (int i = 0; i < EACH; i++)
+                copy_async(stage + own + i * TOGETHER * INPUT_ROW_BYTES, input + offsets[i]);
+            full.arrive_after_copies();
+        }
     }
-}
+};
 
 // A warp has row tiles 2 * warp and the next.
 template <class U, int TOKENS>
@@ -93,73 +101,81 @@ struct HopperTile {
         pin(sums[0]), pin(sums[1]);
     }
 
-    // As many tokens at a time as the group's buffer holds.
     template <OutputKind KIND>
     __device__ __forceinline__ void write(const HopperJob &job, const ResultWriter &writer, const TokenTile &tokens,
                                           int first_row) const {
-        constexpr int PAIR_BYTES = ResultWriter::pair_bytes(KIND), GROUP_ROWS = BAND_ROWS / 2;
-        constexpr int ROW_BYTES = GROUP_ROWS / 2 * PAIR_BYTES + RESULT_PADDING * (PAIR_BYTES == 8 ? 2 : 1);
-        constexpr int ROUND = RESULT_BYTES / ROW_BYTES > GROUP ? GROUP : RESULT_BYTES / ROW_BYTES / 8 * 8;
-        int group = (int)threadIdx.x / GROUP, thread = (int)threadIdx.x % GROUP;
-        first_row += group * GROUP_ROWS;
-        int bytes = min(writer.product.matrix.rows - first_row, GROUP_ROWS) / 2 * PAIR_BYTES;
-        uint8_t *buffer = job.results(group);
-        uint8_t *own =
-            buffer + lane_index() % 4 * 2 * ROW_BYTES + (thread / WARP * UNIT_ROWS + lane_index() / 4) * PAIR_BYTES;
+        constexpr int PAIR_BYTES = ResultWriter::pair_bytes(KIND), BYTES = WARP_ROWS / 2 * PAIR_BYTES;
+        constexpr int LANES = BYTES / 16, PADDED = BYTES + RESULT_PADDING; // for one token
+        int lane = lane_index(), output_rows[TOKENS / TOKEN_STEP];
 #pragma unroll
-        for (int first = 0; first < TOKENS; first += ROUND) {
-            bool copies = thread < ROUND && first + thread < tokens.count && bytes > 0;
-            int output_row = copies ? tokens.output_row(first + thread) : 0;
-            await_copies_out();
-            sync_threads(1 + group, GROUP);
+        for (int round = 0; round < TOKENS / TOKEN_STEP; round++)
+            output_rows[round] = tokens.output_row(round * TOKEN_STEP + lane);
+        uint8_t *in = job.results(warp_index()) + lane % 4 * 2 * PADDED + lane / 4 * PAIR_BYTES;
+        const uint8_t *out = job.results(warp_index()) + lane / LANES * PADDED + lane % LANES * 16;
+        int row = first_row + warp_index() * WARP_ROWS + lane % LANES * WARP_ROWS / LANES;
+        int count = row < job.product().matrix.rows ? tokens.count - lane / LANES : 0;
+        uint8_t *to = writer.address(0, row);
 #pragma unroll
-            for (int i = 0; i < ROUND / 2; i++) {
+        for (int first = 0; first < TOKENS; first += TOKEN_STEP) {
+#pragma unroll
+            for (int i = 0; i < TOKEN_STEP / 2; i++) {
                 int token = i / 4 * 8, odd = i / 2 % 2, half = i % 2;
-                if (first + token < TOKENS)
-                    writer.put(KIND, own + (token + odd) * ROW_BYTES + half * UNIT_ROWS / 2 * PAIR_BYTES,
-                               sums[half][(first + token) / 8][odd], sums[half][(first + token) / 8][odd + 2]);
+                const float(&four)[4] = sums[half][(first + token) / 8];
+                writer.put(KIND, in + (token + odd) * PADDED + half * BYTES / 2, four[odd], four[odd + 2]);
             }
-            fence_async();
-            sync_threads(1 + group, GROUP);
-            if (copies)
-                copy_out(writer.address(output_row, first_row), buffer + thread * ROW_BYTES, bytes);
+            __syncwarp();
+#pragma unroll
+            for (int token = 0; token < TOKEN_STEP; token += WARP / LANES) {
+                size_t output_row = __shfl_sync(ALL_LANES, output_rows[first / TOKEN_STEP], token + lane / LANES);
+                uint4 results = at<uint4>(out + token * PADDED);
+                if (first + token < count)
+                    at<uint4>(to + output_row * writer.row_bytes) = results;
+            }
+            __syncwarp();
         }
     }
 
     __device__ __forceinline__ void run(const HopperJob &job, const BlockPart &part, const TokenTile &tokens,
                                         Ring &ring) {
-        const Product &product = job.product();
-        ResultWriter writer(product, tokens.expert, part.split);
+        ResultWriter writer(job.product(), tokens.expert, part.split);
         multiply(job, part, ring);
         int first_row = part.row_block * BAND_ROWS;
-        if (product.kind == OUTPUT_SWIGLU)
+        if (writer.kind == OUTPUT_SWIGLU)
             write<OUTPUT_SWIGLU>(job, writer, tokens, first_row);
-        else if (product.kind == OUTPUT_F16)
+        else if (writer.kind == OUTPUT_F16)
             write<OUTPUT_F16>(job, writer, tokens, first_row);
-        else if (product.kind == OUTPUT_BF16)
+        else if (writer.kind == OUTPUT_BF16)
             write<OUTPUT_BF16>(job, writer, tokens, first_row);
         else
             write<OUTPUT_STORE>(job, writer, tokens, first_row);
     }
 };
 
-template <class U, int TOKENS = TOKEN_STEP>
-static __device__ __forceinline__ void compute_tile(const HopperJob &job, const BlockPart &part,
-                                                    const TokenTile &tokens, Ring &ring) {
+template <class U>
+struct InFormat {
+    template <int TOKENS>
+    using Tile = HopperTile<U, TOKENS>;
+};
+
+// Runs the code for the smallest size that holds the tile.
+template <template <int> class Role, int TOKENS = TOKEN_STEP>
+static __device__ __forceinline__ void run_tile(const HopperJob &job, const BlockPart &part, const TokenTile &tokens,
+                                                Ring &ring) {
     if (tokens.count <= TOKENS)
-        HopperTile<U, TOKENS>().run(job, part, tokens, ring);
+        Role<TOKENS>().run(job, part, tokens, ring);
     else if constexpr (TOKENS < HOPPER_GEMM_TOKENS)
-        compute_tile<U, TOKENS + TOKEN_STEP>(job, part, tokens, ring);
+        run_tile<Role, TOKENS + TOKEN_STEP>(job, part, tokens, ring);
 }
 
-template <auto VISIT>
-static __device__ __forceinline__ void for_own_tiles(const HopperJob &job, Ring &ring) {
+template <template <int> class Role>
+static __device__ __forceinline__ void run_own_tiles(const HopperJob &job, Ring &ring) {
     for (int index = (int)blockIdx.x; index < job.blocks[0].end; index += (int)gridDim.x) {
         BlockPart part(job, index);
-        TokenTile tokens = TokenTile::find(job, job.product(), part.tile);
+        part.product = 0;
+        TokenTile tokens = TokenTile::find(job, part);
         if (tokens.count == 0) // unused tiles come last
             break;
-        VISIT(job, part, tokens, ring);
+        run_tile<Role>(job, part, tokens, ring);
     }
 }
 
@@ -168,7 +184,7 @@ static __device__ __forceinline__ void for_own_tiles(const HopperJob &job, Ring 
 template <class U>
 static __global__ void __launch_bounds__(RING_THREADS, 1) gemm_hopper(KERNEL_JOB(HopperJob) job) {
 #ifdef HOPPER_KERNELS
-    Ring ring(job.results(2), job.stages, GROUP + 1);
+    Ring ring(job.results(USER_WARPS), job.stages, GROUP + 1);
     if (BlockPart part(job); threadIdx.x == 0 && part.tile == 0 && !job.product().routed) {
         UnitRow weights = UnitRow::find(job.product().matrix, 0, part.row_block * BAND_UNITS, part.first_unit);
         prefetch_l2(weights.first, min(part.unit_count, job.stages) * weights.stride);
@@ -177,11 +193,10 @@ static __global__ void __launch_bounds__(RING_THREADS, 1) gemm_hopper(KERNEL_JOB
     release_next_kernel();
     if (warp_index() >= USER_WARPS) {
         shrink_registers<40>();
-        for_own_tiles<fetch_tile>(job, ring);
+        run_own_tiles<TileFetch>(job, ring);
     } else {
         grow_registers<232>();
-        for_own_tiles<compute_tile<U>>(job, ring);
-        await_copies_out();
+        run_own_tiles<InFormat<U>::template Tile>(job, ring);
         await_neighbour(job.set);
     }
 #endif
@@ -201,7 +216,7 @@ static void launch_in_format(const Queue *queue, const ProductSet *set) {
     int best = HOPPER_GEMM_TOKENS;
     for (int tokens = best - TOKEN_STEP; tokens > 0 && !routed; tokens -= TOKEN_STEP)
         best = cost(tokens) < cost(best) ? tokens : best;
-    int tiles = plan_tiles(job, best), other_bytes = 2 * RESULT_BYTES + RING_BYTES;
+    int tiles = plan_tiles(job, best), other_bytes = USER_WARPS * RESULT_BYTES + RING_BYTES;
     job.input_bytes = min(best, divide_up(set->rows, TOKEN_STEP) * TOKEN_STEP) * INPUT_ROW_BYTES;
     job.stage_bytes = divide_up(job.input_bytes + BAND_UNITS * U::BYTES, 1024) * 1024;
     job.stages = min((HOPPER_SHARED_BYTES - other_bytes) / job.stage_bytes, MAX_STAGES);

@@ -22,6 +22,7 @@ enum { PORTABLE_SHARED_BYTES = 99 * 1024, HOPPER_SHARED_BYTES = 227 * 1024 };
 typedef struct {
     cudaStream_t stream;
     int multiprocessors;
+    int shared_bytes; // the most for a block
     bool is_hopper;
     bool overlaps; // a kernel may start, and load its weights, while the one before it still runs
 } Queue;
@@ -277,7 +278,7 @@ typedef struct {
     float *residual;
 } CombineJob;
 
-bool combine_fits(const Shape *shape);
+bool combine_fits(const Queue *queue, const Shape *model);
 void launch_combine(const Queue *queue, const CombineJob *job, int rows);
 
 // A mixer's input. Large steps keep it as halves, since for them its traffic counts.

@@ -250,7 +250,7 @@ static void run_experts(Pass *pass, const DeviceLayer *weights) {
 Pass pass_start(const Engine *engine, const Device *device, const BatchCounts *counts, const BatchTables *tables) {
     const Shape *shape = &engine->model->shape;
     Pass pass = {engine, shape, device, &device->queue, &device->space, *counts, *tables, .layer = -1};
-    pass.few = counts->rows <= FEW_TOKENS && combine_fits(shape);
+    pass.few = counts->rows <= FEW_TOKENS && (!shape->expert_count || combine_fits(pass.queue, shape));
     pass.pending = nothing_pending(&pass);
     return pass;
 }

@@ -5,9 +5,10 @@
 
 // A product's blocks are numbered [token tile][split][row block].
 struct ProductBlocks {
-    int end; // of its blocks in the grid
-    int row_blocks;
-    int column_warps; // matvec: warps that share a row's columns
+    int first, end; // in the grid
+    Divisor row_blocks, slots_per_input;
+    int split_shift, unit_count; // of one split
+    int sharing_shift;           // matvec: 1 << this many warps share a row's columns
 };
 
 struct ProductJob {
@@ -16,29 +17,36 @@ struct ProductJob {
     int tile_tokens;
 
     // Gives the next product its blocks. Returns how many all have so far.
-    int add_blocks(int index, int rows_per_block, int column_warps = 1) {
+    int add_blocks(int index, int rows_per_block, int sharing_shift = 0) {
         const Product &product = set.products[index];
-        int row_blocks = divide_up(product.matrix.rows, rows_per_block);
+        int row_blocks = divide_up(product.matrix.rows, rows_per_block), splits = product.output.splits;
         int tiles = product.routed ? set.routing.tile_count : divide_up(set.rows, tile_tokens);
-        int end = (index ? blocks[index - 1].end : 0) + row_blocks * product.output.splits * tiles;
-        blocks[index] = {end, row_blocks, column_warps};
-        return end;
+        int first = index ? blocks[index - 1].end : 0;
+        blocks[index] = {first,
+                         first + row_blocks * splits * tiles,
+                         row_blocks,
+                         product.routed && product.kind == OUTPUT_SWIGLU ? set.routing.experts_used : 1,
+                         __builtin_ctz(splits),
+                         product.matrix.columns / UNIT_COLUMNS / splits,
+                         sharing_shift};
+        return blocks[index].end;
     }
 };
 
 struct BlockPart {
-    int product, row_block, split, tile;
+    int product = 0, row_block, split, tile;
     int first_unit, unit_count; // across
 
     __device__ explicit BlockPart(const ProductJob &job, int block = (int)blockIdx.x) {
-        for (product = 0; block >= job.blocks[product].end;)
+#pragma unroll 1
+        while (block >= job.blocks[product].end)
             product++;
-        block -= product ? job.blocks[product - 1].end : 0;
-        int row_blocks = job.blocks[product].row_blocks, splits = job.set.products[product].output.splits;
-        row_block = block % row_blocks;
-        split = block / row_blocks % splits;
-        tile = block / row_blocks / splits;
-        unit_count = job.set.products[product].matrix.columns / UNIT_COLUMNS / splits;
+        const ProductBlocks &blocks = job.blocks[product];
+        int outer = blocks.row_blocks.into(block - blocks.first);
+        row_block = block - blocks.first - outer * blocks.row_blocks.value;
+        tile = outer >> blocks.split_shift;
+        split = outer - (tile << blocks.split_shift);
+        unit_count = blocks.unit_count;
         first_unit = split * unit_count;
     }
 };
@@ -47,24 +55,27 @@ struct BlockPart {
 struct TokenTile {
     int expert, first, count;
     const int *members; // NULL when they are consecutive
-    int slots_per_input;
 
     // For a routed product this reads what an earlier kernel wrote.
-    __device__ static TokenTile find(const ProductJob &job, const Product &product, int tile) {
-        const Routing &routing = job.set.routing;
-        int slots_per_input = product.routed && product.kind == OUTPUT_SWIGLU ? routing.experts_used : 1;
-        if (!product.routed)
-            return {0, tile * job.tile_tokens, min(job.set.rows - tile * job.tile_tokens, job.tile_tokens), nullptr, 1};
-        if (!routing.tiles)
-            return {0, tile, 1, nullptr, slots_per_input};
-        ExpertTile found = routing.tiles[tile];
-        return {found.expert, found.first, found.count, routing.members, slots_per_input};
+    __device__ static TokenTile find(const ProductJob &job, const BlockPart &part) {
+        int first = part.tile * job.tile_tokens;
+        if (!job.set.products[part.product].routed)
+            return {0, first, min(job.set.rows - first, job.tile_tokens), nullptr};
+        ExpertTile found = job.set.routing.tiles[part.tile];
+        return {found.expert, found.first, found.count, job.set.routing.members};
     }
 
-    __device__ int output_row(int token) const { return members ? members[first + token] : first + token; }
+    // Tokens past the end repeat the last one.
+    __device__ int output_row(int token) const {
+        int index = first + min(token, count - 1);
+        return members ? members[index] : index;
+    }
 
-    __device__ const Half *input(const Product &product, int token) const {
-        return product.input + (size_t)(output_row(token) / slots_per_input) * product.matrix.columns;
+    // Where the token's columns of this split start in the input, in halves.
+    __device__ uint32_t input_offset(const ProductJob &job, const BlockPart &part, int token) const {
+        return (uint32_t)job.blocks[part.product].slots_per_input.into(output_row(token)) *
+                   job.set.products[part.product].matrix.columns +
+               part.first_unit * UNIT_COLUMNS;
     }
 };
 
@@ -80,15 +91,17 @@ static __device__ inline void await_neighbour(const ProductSet &set) {
 }
 
 struct ResultWriter {
-    const Product &product;
-    float *values;
+    OutputKind kind;
+    uint8_t *values;
+    int row_bytes;
     float gain, scale;
 
     __device__ ResultWriter(const Product &product, int expert, int split)
-        : product(product), values(product.output.values + split * product.output.split_floats),
-          gain(format_gain(product.matrix.format)),
+        : kind(product.kind),
+          values(reinterpret_cast<uint8_t *>(product.output.values + split * product.output.split_floats)),
+          row_bytes(product.output.stride * (kind <= OUTPUT_ADD ? 4 : 2)), gain(format_gain(product.matrix.format)),
           scale(product.reach ? hidden_scale(product.reach + 2 * expert) : 1) {
-        if (product.kind != OUTPUT_SWIGLU)
+        if (kind != OUTPUT_SWIGLU)
             gain = __fdividef(gain, scale);
     }
 
@@ -96,26 +109,22 @@ struct ResultWriter {
         return kind == OUTPUT_SWIGLU ? 2 : kind <= OUTPUT_ADD ? 8 : 4;
     }
 
-    __device__ uint8_t *address(size_t output_row, int row) const {
-        size_t pairs = output_row * (product.output.stride / (product.kind == OUTPUT_SWIGLU ? 1 : 2)) + row / 2;
-        return reinterpret_cast<uint8_t *>(values) + pairs * pair_bytes(product.kind);
+    __device__ uint8_t *address(int output_row, int row) const {
+        return values + (size_t)output_row * row_bytes + (row >> 1) * pair_bytes(kind);
     }
 
     // The sums of two adjacent rows of the matrix, for one token.
-    __device__ void put(OutputKind kind, uint8_t *to, float even, float odd) const {
+    __device__ void put(OutputKind as, uint8_t *to, float even, float odd) const {
         even *= gain, odd *= gain;
-        if (kind == OUTPUT_SWIGLU)
+        if (as == OUTPUT_SWIGLU)
             at<Half>(to) = (Half)pack_pair(silu(even) * odd * scale, 0);
-        else if (kind == OUTPUT_F16)
+        else if (as == OUTPUT_F16)
             at<uint32_t>(to) = pack_pair(even, odd);
-        else if (kind == OUTPUT_BF16)
+        else if (as == OUTPUT_BF16)
             at<uint32_t>(to) = pack_wide_pair(even, odd);
+        else if (as == OUTPUT_ADD)
+            add_once(to, {even, odd});
         else
-            at<float2>(to) =
-                kind == OUTPUT_ADD ? float2{at<float2>(to).x + even, at<float2>(to).y + odd} : float2{even, odd};
-    }
-
-    __device__ void write(size_t output_row, int row, float even, float odd) const {
-        put(product.kind, address(output_row, row), even, odd);
+            at<float2>(to) = {even, odd};
     }
 };

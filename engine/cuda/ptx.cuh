@@ -46,6 +46,15 @@ static __device__ inline void await_earlier_kernels(const char *name = __builtin
     trace_mark(place, name);
 }
 
+// Makes the compiler work a value out here, before a wait, and keep it rather than work it out again.
+template <class T>
+__device__ inline void keep(T &value) {
+    if constexpr (sizeof(T) == 8)
+        asm volatile("" : "+l"(reinterpret_cast<uint64_t &>(value)));
+    else
+        asm volatile("" : "+r"(reinterpret_cast<uint32_t &>(value)));
+}
+
 // ---- Memory ----
 
 // A read of something that will not be needed again soon.

@@ -22,38 +22,49 @@ __device__ inline float4 router_logits(const Routing &routing, int row, int inde
 
 // Lane i gets the row's choice i, up to `count`: the best expert first, the lowest on a tie. The weights are right
 // when `count` is all of them; the lane after the last then has the shared expert's.
+// Each lane sorts its own logits first, so that a round only compares the lanes' best.
 template <int PER_LANE>
 __device__ inline ExpertChoice choose_among(const Routing &routing, int row, int count) {
-    int lane = lane_index(), chosen = 0;
-    uint32_t keys[PER_LANE]; // 0 for an expert that is taken or does not exist
+    int lane = lane_index();
+    uint32_t keys[PER_LANE], sorted[PER_LANE]; // 0 for an expert that does not exist
 #pragma unroll
     for (int i = 0; i < PER_LANE; i += 4) {
         float4 four = router_logits(routing, row, lane * PER_LANE + i);
 #pragma unroll
-        for (int j = 0; j < 4; j++)
-            keys[i + j] = lane * PER_LANE + i + j < routing.expert_count ? max(sort_key((&four.x)[j]), 1u) : 0;
+        for (int j = i; j < i + 4; j++)
+            sorted[j] = keys[j] = lane * PER_LANE + j < routing.expert_count ? max(sort_key((&four.x)[j - i]), 1u) : 0;
     }
     float4 last = router_logits(routing, row, routing.expert_count / 4 * 4);
-    float shared = routing.expert_count % 4 ? last.z : last.x, logit = -INFINITY;
+#pragma unroll
+    for (int i = 0; i < PER_LANE * PER_LANE; i++) {
+        if (int low = i % PER_LANE; (low + i / PER_LANE) % 2 == 0 && low + 1 < PER_LANE) {
+            uint32_t larger = max(sorted[low], sorted[low + 1]);
+            sorted[low + 1] = min(sorted[low], sorted[low + 1]), sorted[low] = larger;
+        }
+    }
+    uint32_t key = 0, holders = 1; // of this lane's choice; the first of the lanes that held it gave it
 #pragma unroll 1
     for (int choice = 0; choice < count; choice++) {
-        uint32_t own = keys[0], expert = MAX_EXPERTS;
-#pragma unroll
-        for (int i = 1; i < PER_LANE; i++)
-            own = max(own, keys[i]);
-        uint32_t best = __reduce_max_sync(ALL_LANES, own);
-#pragma unroll
-        for (int i = PER_LANE - 1; i >= 0; i--)
-            expert = keys[i] == own ? lane * PER_LANE + i : expert;
-        expert = __reduce_min_sync(ALL_LANES, own == best ? expert : (uint32_t)MAX_EXPERTS);
+        uint32_t best = __reduce_max_sync(ALL_LANES, sorted[0]), holding = __ballot_sync(ALL_LANES, sorted[0] == best);
+        bool gives = holding << (WARP - 1 - lane) == 0x80000000u;
 #pragma unroll
         for (int i = 0; i < PER_LANE; i++)
-            keys[i] = (int)expert == lane * PER_LANE + i ? 0 : keys[i];
-        if (lane == choice)
-            chosen = (int)expert, logit = sort_value(best);
+            sorted[i] = !gives ? sorted[i] : i + 1 < PER_LANE ? sorted[(i + 1) % PER_LANE] : 0;
+        key = lane == choice ? best : key, holders = lane == choice ? holding : holders;
     }
+    // Equal logits of one lane were given in successive rounds.
+    int giver = __ffs((int)holders) - 1, found = 0;
+    bool repeats = __shfl_up_sync(ALL_LANES, key, 1) == key;
+    repeats &= __shfl_up_sync(ALL_LANES, giver, 1) == giver && lane > 0;
+    int skip = __clz((int)~(__ballot_sync(ALL_LANES, repeats) << (WARP - 1 - lane)));
+#pragma unroll
+    for (int i = 0; i < PER_LANE; i++)
+        if (__shfl_sync(ALL_LANES, keys[i], giver) == key && skip-- == 0)
+            found = i;
+    float logit = lane < count ? sort_value(key) : -INFINITY;
     float share = fast_exp2((logit - __shfl_sync(ALL_LANES, logit, 0)) * LOG2_E), total = lanes_sum(share);
-    return {chosen, lane == count ? sigmoid(shared) : __fdividef(share, total)};
+    return {lane < count ? giver * PER_LANE + found : 0,
+            lane == count ? sigmoid(routing.expert_count % 4 ? last.z : last.x) : __fdividef(share, total)};
 }
 
 __device__ inline ExpertChoice choose_experts(const Routing &routing, int row, int count) {

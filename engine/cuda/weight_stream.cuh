@@ -4,35 +4,45 @@
 
 #include "engine/cuda/formats.cuh"
 
-template <int RING_BYTES>
+constexpr int WEIGHT_RING_BYTES = 4 * UnitQ8::BYTES;
+
+template <class U>
 struct WeightStream {
-    static_assert(RING_BYTES >= UnitFloat<2>::BYTES);
+    static constexpr int DEPTH = WEIGHT_RING_BYTES / U::BYTES;
     uint8_t *ring;
     const uint8_t *next; // this lane's part of the first unit that is not yet asked for
     int stride, unfetched, slot = 0;
     float sums[2][4] = {};
 
-    // The caller commits the copies, and waits for them before multiply().
-    __device__ WeightStream(uint8_t *ring, const Matrix &matrix, UnitRow row, int skip, int count)
+    // Takes `count` units, each `skip` on from the last.
+    __device__ WeightStream(uint8_t *ring, UnitRow row, int skip, int count)
         : ring(ring), next(row.first + lane_index() * 16), stride(skip * row.stride), unfetched(count) {
-        uint8_t *own = ring + lane_index() * 16;
-#pragma unroll 1
-        for (int used = 0; used + matrix.unit_bytes <= RING_BYTES && unfetched > 0; used += matrix.unit_bytes) {
-#pragma unroll 1
-            for (int offset = 0; offset + lane_index() * 16 < matrix.unit_bytes; offset += WARP * 16)
-                copy_async(own + used + offset, next + offset);
-            next += stride, unfetched--;
-        }
+#pragma unroll
+        for (int i = 0; i < DEPTH; i++)
+            fetch(i * U::BYTES);
     }
 
     // Multiplies the next `count` units. `input` is this lane's row for load_matrices(): its token is lane % 8, and it
-    // starts 8 * (lane / 8) columns into the first unit.
-    __device__ __forceinline__ void multiply(Format format, const uint8_t *input, int skip, int count) {
-        with_format(format, [&](auto tag) {
-#pragma unroll 2
-            for (int done = 0; done < count; done++, input += skip * UNIT_COLUMNS * sizeof(Half))
-                multiply_unit<typename decltype(tag)::Type>(input);
-        });
+    // starts 8 * (lane / 8) columns into the first unit. Copies committed since the last unit's must have landed.
+    __device__ __forceinline__ void multiply(const uint8_t *input, int skip, int count) {
+#pragma unroll 1
+        for (; count > 0; count--, input += skip * UNIT_COLUMNS * sizeof(Half)) {
+            uint32_t a[4], b[2][4];
+            U unit = {};
+            await_copies<DEPTH - 1>();
+            __syncwarp();
+            unit.load_shared(ring + slot);
+            load_matrices(b[0], input);
+            load_matrices(b[1], input + UNIT_COLUMNS);
+#pragma unroll
+            for (int i = 0; i < 4 * U::PLANES; i++) {
+                unit.unpack(a, i % 4, i / 4);
+                mma(sums[i % 2], a, b[i / 2 % 2][i % 2 * 2], b[i / 2 % 2][i % 2 * 2 + 1]);
+            }
+            __syncwarp();
+            fetch(slot);
+            slot = slot == (DEPTH - 1) * U::BYTES ? 0 : slot + U::BYTES;
+        }
     }
 
     __device__ float4 result() const {
@@ -40,28 +50,12 @@ struct WeightStream {
     }
 
   private:
-    template <class U>
-    __device__ __forceinline__ void multiply_unit(const uint8_t *input) {
-        constexpr int DEPTH = RING_BYTES / U::BYTES;
-        uint32_t a[4], b[2][4];
-        U unit = {};
-        await_copies<DEPTH - 1>();
-        __syncwarp();
-        unit.load_shared(ring + slot);
-        load_matrices(b[0], input);
-        load_matrices(b[1], input + UNIT_COLUMNS);
-#pragma unroll
-        for (int i = 0; i < 4 * U::PLANES; i++) {
-            unit.unpack(a, i % 4, i / 4);
-            mma(sums[i % 2], a, b[i / 2 % 2][i % 2 * 2], b[i / 2 % 2][i % 2 * 2 + 1]);
-        }
-        __syncwarp();
+    __device__ __forceinline__ void fetch(int to) {
 #pragma unroll
         for (int offset = 0; offset < U::BYTES; offset += WARP * 16)
-            if (unfetched > 0 && offset + lane_index() * 16 < U::BYTES)
-                copy_async(ring + slot + lane_index() * 16 + offset, next + offset);
+            if (unfetched > 0 && (offset + WARP * 16 <= U::BYTES || lane_index() < (U::BYTES - offset) / 16))
+                copy_async(ring + lane_index() * 16 + to + offset, next + offset);
         commit_copies();
         next += stride, unfetched--;
-        slot = slot == (DEPTH - 1) * U::BYTES ? 0 : slot + U::BYTES;
     }
 };

@@ -62,6 +62,10 @@ inline int __ffs(int x) {
     return __builtin_ffs(x);
 }
 
+inline int __clz(int x) {
+    return x ? __builtin_clz(x) : 32;
+}
+
 inline uint32_t __byte_perm(uint32_t a, uint32_t b, uint32_t selector) {
     uint64_t bytes = (uint64_t)b << 32 | a, result = 0;
     for (int i = 0; i < 4; i++)

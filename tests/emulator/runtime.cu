@@ -26,6 +26,23 @@ void emulator_enqueue(const std::function<void()> &work) {
         work();
 }
 
+static bool is_hopper() {
+    return getenv("EMULATE_HOPPER");
+}
+
+static int attribute_of_card(cudaDeviceAttr attribute) {
+    switch (attribute) {
+    case cudaDevAttrMultiProcessorCount:
+        return MULTIPROCESSORS;
+    case cudaDevAttrComputeCapabilityMajor:
+        return is_hopper() ? 9 : 8;
+    case cudaDevAttrMaxSharedMemoryPerBlockOptin:
+        return (is_hopper() ? 227 : 99) * 1024;
+    default:
+        return 0;
+    }
+}
+
 #define CALL(name, parameters, ...)                                                                                    \
     cudaError_t name parameters {                                                                                      \
         __VA_ARGS__;                                                                                                   \
@@ -38,12 +55,9 @@ CALL(cudaSetDevice, (int), )
 CALL(cudaGetLastError, (), )
 CALL(cudaDeviceSynchronize, (), )
 CALL(cudaGetDeviceProperties, (cudaDeviceProp * properties, int), snprintf(properties->name, 256, "emulator"))
-CALL(cudaDeviceGetAttribute, (int *value, cudaDeviceAttr attribute, int),
-     *value = attribute == cudaDevAttrMultiProcessorCount      ? MULTIPROCESSORS
-              : attribute == cudaDevAttrComputeCapabilityMajor ? 8
-                                                               : 0)
+CALL(cudaDeviceGetAttribute, (int *value, cudaDeviceAttr attribute, int), *value = attribute_of_card(attribute))
 CALL(cudaFuncGetAttributes, (cudaFuncAttributes * attributes, const void *),
-     attributes->ptxVersion = getenv("EMULATE_HOPPER") ? 90 : 80)
+     attributes->ptxVersion = is_hopper() ? 90 : 80)
 CALL(cudaMemGetInfo, (size_t * unused, size_t *total), *unused = *total = MEMORY_BYTES)
 
 CALL(cudaMalloc, (void **bytes, size_t size), *bytes = aligned_alloc(256, (size + 255) / 256 * 256))

@@ -40,17 +40,11 @@ struct alignas(8) SharedBarrier {
     }
 };
 
-inline void copy_out(void *to, const void *from, int bytes) {
-    assert(((size_t)to | (size_t)from | bytes) % 16 == 0);
-    memcpy(to, from, bytes);
-}
-
 inline void sync_threads(int barrier, int threads) {
     emulator_barrier(barrier, threads);
 }
 
 inline void fence_async() {}
-inline void await_copies_out() {}
 inline void begin_products() {}
 inline void commit_products() {}
 

@@ -12,7 +12,7 @@
 template <auto KERNEL, class Job>
 void launch(const Queue *queue, dim3 grid, int threads, size_t shared_bytes, const Job &job) {
     assert(grid.x && grid.y && grid.z && grid.y < 65536 && threads <= 1024);
-    assert(shared_bytes <= (queue->is_hopper ? HOPPER_SHARED_BYTES : PORTABLE_SHARED_BYTES));
+    assert((int)shared_bytes <= queue->shared_bytes);
     emulator_enqueue([=] { emulator_run_grid(grid, threads, shared_bytes, [&] { KERNEL(job); }); });
 }
 
@@ -22,6 +22,9 @@ inline uint8_t *dynamic_shared() {
 
 inline void release_next_kernel() {}
 inline void await_earlier_kernels(const char * = nullptr) {}
+
+template <class T>
+void keep(T &) {}
 
 template <class T>
 T load_streaming(const T *address) {

@@ -1,5 +1,6 @@
 #include "proto/frame.h"
 
+#include <errno.h>
 #include <string.h>
 
 enum { FRAME_VERSION = 1, FLAG_REPLY = 1, FLAG_SEALED = 2, CLEAR_BYTES = 2, ALIGNMENT = 8 };
@@ -84,6 +85,24 @@ bool frame_unpack(Frame *frame, const ProtobufCMessageDescriptor *descriptor, Pr
         frame->payload = memmove(frame->payload - excess, frame->payload, frame->payload_size);
     return true;
 }
+
+// nng 1.5 turns EPIPE into the code that means "this listener, or dialer, has been closed". So one peer that leaves
+// during the handshake stops a server from accepting, or a client from redialling, for good (nng's issue 1518). The
+// linker sends nng's translations of errno through here.
+// NOLINTBEGIN(bugprone-reserved-identifier)
+int __real_nni_plat_errno(int number);
+
+int __wrap_nni_plat_errno(int number) {
+    return __real_nni_plat_errno(number == EPIPE ? ECONNRESET : number);
+}
+
+#ifdef __SANITIZE_ADDRESS__
+// nng forgets a connection whose handshake ends just as its socket is closed.
+const char *__lsan_default_suppressions(void) {
+    return "leak:ipc_pipe_alloc\nleak:tcptran_pipe_alloc\n";
+}
+#endif
+// NOLINTEND(bugprone-reserved-identifier)
 
 bool frame_socket(int (*open)(nng_socket *), nng_socket *socket, Error *error) {
     int status = open(socket);

@@ -8,6 +8,9 @@
 #include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
 
 enum { PATIENCE_MS = 20000, HELD_MAX = 300 };
 
@@ -135,6 +138,23 @@ TEST(a_client_finds_a_restarted_server_and_repeats_nothing) {
         server = serve(url, &the_key);
     }
     rpc_client_close(client);
+    rpc_server_close(server);
+}
+
+TEST(peers_that_leave_while_connecting_do_not_deafen_the_server) {
+    struct sockaddr_un address = {AF_UNIX};
+    char url[URL_BYTES];
+    (void)snprintf(address.sun_path, sizeof address.sun_path, "%s", check_temporary_path("socket"));
+    (void)snprintf(url, sizeof url, "ipc://%s", address.sun_path);
+    RpcServer *server = serve(url, NULL);
+    for (int i = 0; i < 3; i++) {
+        int peer = socket(AF_UNIX, SOCK_STREAM, 0);
+        CHECK(connect(peer, (struct sockaddr *)&address, sizeof address) == 0 && close(peer) == 0);
+        RpcClient *client = dial(server, NULL);
+        Error error;
+        CHECK_OK(rpc_call(client, &echo, NULL, PATIENCE_MS, NULL, &error), error);
+        rpc_client_close(client);
+    }
     rpc_server_close(server);
 }
 

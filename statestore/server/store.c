@@ -3,6 +3,7 @@
 #include "common/log.h"
 #include "common/memory.h"
 #include "common/pool.h"
+#include "common/units.h"
 #include "statestore/server/queries.h"
 #include "statestore/server/writer.h"
 #include "statestore/tables/responses.h"
@@ -104,7 +105,7 @@ static bool prepare(Store *store, const StoreOptions *options, Error *error) {
     Database *database = store->shelf.directory.checkpoints;
     // With a full disk, what is there can still be served.
     if (!database_write(database, record_settings, &(Setup){store, options}, true, error)) {
-        if (error->status != ERROR_LIMIT)
+        if (error->status != ERROR_SYSTEM || !store->capacity)
             return false;
         log_warn("%s", error->message);
     }
@@ -114,9 +115,16 @@ static bool prepare(Store *store, const StoreOptions *options, Error *error) {
         log_warn("%s", error->message);
     if (database_file_bytes(database) > store->capacity + store->capacity / 4) {
         log_info("shrinking the file to the capacity");
-        if (!database_compact(database, error) && error->status != ERROR_LIMIT)
-            return false;
+        if (!database_compact(database, error)) {
+            if (error->status != ERROR_LIMIT)
+                return false;
+            log_warn("%s", error->message);
+        }
     }
+    uint64_t room = directory_room(&store->shelf.directory);
+    if (options->capacity > room - room / 5)
+        log_warn("the disk has room for a --capacity of %s; once it is full, new checkpoints will be refused",
+                 units_size(room - room / 5).text);
     return true;
 }
 
@@ -127,7 +135,7 @@ Store *store_open(const StoreOptions *options, Error *error) {
     store->response_ttl_ms = options->response_ttl_ms;
     if (directory_open(&store->shelf.directory, options->directory, options->access, error) &&
         (options->access == DIRECTORY_READ || prepare(store, options, error))) {
-        store->writer = writer_create(store->shelf.directory.checkpoints, store->capacity);
+        store->writer = writer_create(&store->shelf.directory, store->capacity);
         store->readers = pool_create("store-read", READER_THREADS);
         store->responders = pool_create("store-response", RESPONSE_THREADS);
         store->admins = pool_create("store-admin", ADMIN_THREADS);

@@ -32,7 +32,7 @@ typedef struct Job {
 typedef ARRAY(Job) Jobs;
 
 struct Writer {
-    Database *database;
+    const Directory *directory;
     uint64_t capacity;
     Pool *thread;
     int64_t next_warning_ms;
@@ -76,15 +76,25 @@ static bool has_commit(const Jobs *batch) {
     return false;
 }
 
-// Freed pages can be used only two transactions later, and may be scattered, so a write can find the file or the disk
-// full although the bytes fit. The first retry only lets a transaction pass; later ones evict ever more.
+// A full disk refuses what is new, and evicts nothing. The file may have free pages enough, though.
+static bool check_disk(const Writer *writer, uint64_t bytes, Error *error) {
+    Txn txn;
+    database_read(writer->directory->checkpoints, &txn);
+    uint64_t needed = used_bytes(&txn) + bytes;
+    return database_read_end(&txn, error) &&
+           (needed + needed / 16 <= directory_room(writer->directory) ||
+            error_set(error, ERROR_SYSTEM, "the disk is full: make room on it, or lower --capacity"));
+}
+
+// Freed pages can be used only two transactions later, and may be scattered, so a write can find the file full
+// although the bytes fit. The first retry only lets a transaction pass; later ones evict ever more.
 static bool write_batch(Writer *writer, Jobs *batch, uint64_t bytes, Error *error) {
     for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
         uint64_t extra = attempt < 2 ? (uint64_t)attempt : (bytes + writer->capacity / 1024) << (attempt - 2);
-        if (!upkeep_make_room(writer->database, bytes, extra, error))
+        if (!upkeep_make_room(writer->directory->checkpoints, bytes, extra, error) || !check_disk(writer, bytes, error))
             return false;
-        if (database_write(writer->database, apply_all, batch, false, error))
-            return !has_commit(batch) || database_sync(writer->database, error);
+        if (database_write(writer->directory->checkpoints, apply_all, batch, false, error))
+            return !has_commit(batch) || database_sync(writer->directory->checkpoints, error);
         if (error->status != ERROR_LIMIT)
             return false;
     }
@@ -181,9 +191,9 @@ bool writer_use(Writer *writer, RpcCall *call, Error *error) {
     return true;
 }
 
-Writer *writer_create(Database *database, uint64_t capacity) {
+Writer *writer_create(const Directory *directory, uint64_t capacity) {
     Writer *writer = memory_alloc(1, sizeof *writer);
-    *writer = (Writer){database, capacity, pool_create("store-write", 1), .lock = PTHREAD_MUTEX_INITIALIZER};
+    *writer = (Writer){directory, capacity, pool_create("store-write", 1), .lock = PTHREAD_MUTEX_INITIALIZER};
     return writer;
 }
 

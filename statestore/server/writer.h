@@ -3,11 +3,11 @@
 #pragma once
 
 #include "statestore/protocol.h"
-#include "statestore/tables/database.h"
+#include "statestore/tables/directory.h"
 
 typedef struct Writer Writer;
 
-Writer *writer_create(Database *database, uint64_t capacity);
+Writer *writer_create(const Directory *directory, uint64_t capacity);
 // Answers what is queued first. Takes NULL.
 void writer_destroy(Writer *writer);
 

@@ -27,11 +27,10 @@ struct Database {
 static const MDB_val counters_key = {sizeof "counters" - 1, "counters"};
 
 static bool report(const Database *database, int status, Error *error) {
-    if (status == MDB_MAP_FULL || status == ENOSPC || status == EDQUOT || status == EFBIG)
-        return error_set(error, ERROR_LIMIT, "no room in %s: %s", database->path,
-                         status == MDB_MAP_FULL ? "it has reached its size limit" : strerror(status));
+    if (status == MDB_MAP_FULL)
+        return error_set(error, ERROR_LIMIT, "no room in %s: it has reached its size limit", database->path);
     if (status == EIO) // which is also what LMDB makes of a write that a full disk cut short
-        return error_set(error, ERROR_LIMIT, "cannot write %s: its disk is full or failing", database->path);
+        return error_set(error, ERROR_SYSTEM, "cannot write %s: its disk is full or failing", database->path);
     if (status == MDB_INVALID || status == MDB_CORRUPTED || status == MDB_PAGE_NOTFOUND ||
         status == MDB_VERSION_MISMATCH)
         return error_set(error, ERROR_CORRUPT, "%s is damaged (%s): restore it, or delete it to start empty",
@@ -132,8 +131,8 @@ bool database_compact(Database *database, Error *error) {
     unlink(copy);
     free(copy);
     free(lock);
-    if (!report(database, status, error))
-        return false;
+    if (status != 0)
+        return error_set(error, ERROR_LIMIT, "cannot shrink %s: %s", database->path, mdb_strerror(status));
     mdb_env_close(database->env);
     return open_file(database, error) && report(database, remap(database, 0), error);
 }

@@ -33,14 +33,14 @@ void database_close(Database *database);
 // Only a write that may grow takes the file past this.
 bool database_set_limit(Database *database, uint64_t file_bytes, Error *error);
 uint64_t database_file_bytes(const Database *database);
-// Rewrites the file without its free pages. No transaction may be open. On failure the file is as it was.
+// Rewrites the file without its free pages. No transaction may be open. After ERROR_LIMIT all is as it was.
 bool database_compact(Database *database, Error *error);
 
 // What a transaction returns lasts until its end, or its next write.
 void database_read(Database *database, Txn *txn);
 bool database_read_end(Txn *txn, Error *error);
 
-// Runs `change`, perhaps again, all or nothing. A full file or disk is ERROR_LIMIT.
+// Runs `change`, perhaps again, all or nothing. A file at its limit is ERROR_LIMIT.
 // Deleting takes room too, so what frees room may grow the file by what it needs.
 typedef void Change(Txn *txn, void *context);
 bool database_write(Database *database, Change *change, void *context, bool may_grow, Error *error);

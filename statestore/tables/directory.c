@@ -13,6 +13,8 @@
 
 #define FORMAT_LINE "baton-store 1"
 
+enum { RESERVE_SHARE = 16, MAX_RESERVE_BYTES = 256 << 20 };
+
 static bool fail(Error *error, const char *action, const char *path) {
     return error_set(error, ERROR_SYSTEM, "cannot %s %s: %s", action, path, strerror(errno));
 }
@@ -77,5 +79,7 @@ void directory_close(Directory *directory) {
 uint64_t directory_room(const Directory *directory) {
     struct statvfs disk = {0};
     fstatvfs(directory->descriptor, &disk);
-    return disk.f_bavail * disk.f_frsize + database_file_bytes(directory->checkpoints);
+    uint64_t available = disk.f_bavail * disk.f_frsize, share = disk.f_blocks * disk.f_frsize / RESERVE_SHARE;
+    uint64_t reserve = share < MAX_RESERVE_BYTES ? share : MAX_RESERVE_BYTES;
+    return (available > reserve ? available - reserve : 0) + database_file_bytes(directory->checkpoints);
 }

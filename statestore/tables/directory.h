@@ -17,5 +17,5 @@ typedef struct {
 // A directory of an unknown format is refused untouched. Close it after a failure too.
 bool directory_open(Directory *directory, const char *path, DirectoryAccess access, Error *error);
 void directory_close(Directory *directory);
-// What the checkpoints could grow to before the disk is full.
+// What the checkpoints' file could grow to, leaving a little of the disk for deletions and responses.
 uint64_t directory_room(const Directory *directory);

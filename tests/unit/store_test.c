@@ -219,22 +219,25 @@ TEST(the_capacity_holds_under_churn_and_when_it_is_lowered) {
 }
 
 // A limit on the size of files fails writes as a full disk does.
-TEST(a_full_disk_corrupts_nothing_and_the_store_goes_on) {
+TEST(a_full_disk_loses_nothing_and_the_store_goes_on) {
     bench_open(&bench, 1, 64 * MIB, 300000, 200);
     struct rlimit before;
     CHECK(getrlimit(RLIMIT_FSIZE, &before) == 0 && signal(SIGXFSZ, SIG_IGN) != SIG_ERR);
     CHECK(setrlimit(RLIMIT_FSIZE, &(struct rlimit){4 * MIB + 1000, before.rlim_max}) == 0);
     int stored = 0;
-    for (int i = 0; i < 30; i++) {
-        Error error;
+    Error error;
+    do
+        talk_init(&talk, "", (uint64_t)stored, 0);
+    while (talk_try_put(&bench, &talk, 1000, &error) && ++stored < 30);
+    CHECK(stored > 3 && stored < 30);
+    CHECK_CONTAINS(error.message, "checkpoints.mdb");
+    for (int i = 0; i <= stored; i++) {
         talk_init(&talk, "", (uint64_t)i, 0);
-        bool ok = talk_try_put(&bench, &talk, 1000, &error);
-        CHECK(ok || error.status == ERROR_LIMIT);
-        CHECK_EQUAL(talk_resume(&bench, &talk, 1000, NULL), ok ? 1000 : 0);
-        stored += ok;
+        CHECK_EQUAL(talk_resume(&bench, &talk, 1000, NULL), i < stored ? 1000 : 0);
     }
     CHECK(setrlimit(RLIMIT_FSIZE, &before) == 0);
-    CHECK(stored > 20 && bench_sums(&bench, 0).damaged == 0);
+    talk_put(&bench, &talk, 1000);
+    CHECK_EQUAL(bench_sums(&bench, 0).checkpoints, stored + 1);
     bench_close(&bench);
 }
 

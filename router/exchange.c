@@ -105,8 +105,11 @@ static void send_ending(Exchange *exchange, const Fault *fault) {
 // With the verdict if there is one, else with the request's own fault, else well.
 static void end(Exchange *exchange) {
     const Fault *fault = exchange->verdict.kind ? &exchange->verdict : &exchange->request.fault;
-    for (int i = 0; i < exchange->answer.choice_count; i++)
+    for (int i = 0; i < exchange->answer.choice_count; i++) {
         fleet_cancel(exchange->gateway->fleet, &exchange->streams[i]);
+        if (!exchange->answer.choices[i].ending)
+            exchange->answer.failovers += exchange->streams[i].moves;
+    }
     send_ending(exchange, fault);
     account(exchange, fault);
     LIST_REMOVE(exchange, place);

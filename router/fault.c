@@ -25,9 +25,9 @@ bool fault_from_error(Fault *fault, const Error *error) {
 
 int fault_http_status(const Fault *fault) {
     static const int statuses[] = {
-        [FAULT_NONE] = 200,      [FAULT_INVALID] = 400,   [FAULT_CONTEXT] = 400,     [FAULT_KEY] = 401,
-        [FAULT_FORBIDDEN] = 403, [FAULT_NOT_FOUND] = 404, [FAULT_MODEL] = 404,       [FAULT_METHOD] = 405,
-        [FAULT_BUSY] = 429,      [FAULT_FAILED] = 500,    [FAULT_UNAVAILABLE] = 503,
+        [FAULT_NONE] = 200,      [FAULT_INVALID] = 400,   [FAULT_CONTEXT] = 400, [FAULT_KEY] = 401,
+        [FAULT_FORBIDDEN] = 403, [FAULT_NOT_FOUND] = 404, [FAULT_MODEL] = 404,   [FAULT_METHOD] = 405,
+        [FAULT_TOO_LARGE] = 413, [FAULT_BUSY] = 429,      [FAULT_FAILED] = 500,  [FAULT_UNAVAILABLE] = 503,
     };
     return statuses[fault->kind];
 }

@@ -107,6 +107,10 @@ const char *http_header(const HttpCall *call, const char *name) {
     return evhttp_find_header(evhttp_request_get_input_headers(call->request), name);
 }
 
+size_t http_body_size(const HttpCall *call) {
+    return evbuffer_get_length(call->body);
+}
+
 Text http_body(HttpCall *call) {
     return (Text){(const char *)evbuffer_pullup(call->body, -1), evbuffer_get_length(call->body)};
 }
@@ -250,7 +254,8 @@ HttpServer *http_open(Loop *loop, const HttpOptions *options, Error *error) {
     server->http = evhttp_new(loop_base(loop));
     evhttp_set_allowed_methods(server->http, EVHTTP_REQ_GET | EVHTTP_REQ_POST | EVHTTP_REQ_HEAD | EVHTTP_REQ_PUT |
                                                  EVHTTP_REQ_DELETE | EVHTTP_REQ_OPTIONS | EVHTTP_REQ_PATCH);
-    evhttp_set_max_body_size(server->http, MAX_BODY_BYTES);
+    // evhttp refuses in HTML, and hangs up on a client that is still sending, so near misses are left to the handler.
+    evhttp_set_max_body_size(server->http, 2 * MAX_BODY_BYTES);
     evhttp_set_max_headers_size(server->http, MAX_HEADER_BYTES);
     evhttp_set_timeout_tv(server->http, &idle_timeout);
     evhttp_set_default_content_type(server->http, NULL);

@@ -33,6 +33,7 @@ const char *http_method(const HttpCall *call);
 const char *http_path(const HttpCall *call);
 const char *http_header(const HttpCall *call, const char *name); // NULL if absent
 
+size_t http_body_size(const HttpCall *call);
 // Any one thread may read the body, which is not moved until then, and drop it early.
 Text http_body(HttpCall *call);
 void http_drop_body(HttpCall *call);

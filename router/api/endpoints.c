@@ -3,6 +3,7 @@
 #include "router/api/admin.h"
 #include "router/api/protocols.h"
 #include "router/exchange.h"
+#include "router/limits.h"
 
 #include <event2/http.h>
 
@@ -77,18 +78,11 @@ static Tenant *identify(const Gateway *gateway, const HttpCall *call, Fault *fau
     return tenant;
 }
 
-static bool is_from_other_site(const HttpCall *call) {
-    const char *origin = http_header(call, "Origin"), *host = http_header(call, "Host");
-    const char *authority = origin ? strstr(origin, "://") : NULL;
-    return origin && !(authority && host && strcmp(authority + strlen("://"), host) == 0);
-}
-
 // A browser sends some requests without asking first, so a page that is not allowed is refused, not just kept from
-// reading. No other site may manage the fleet.
+// reading. No page may manage the fleet; a browser names no origin when the status page reads its own.
 static bool admit_origin(const Gateway *gateway, HttpCall *call, bool is_admin, Fault *fault) {
-    const char *allowed = gateway->settings.allowed_origin;
-    if (is_from_other_site(call) &&
-        (is_admin || (strcmp(allowed, "*") != 0 && strcmp(allowed, http_header(call, "Origin")) != 0)))
+    const char *allowed = gateway->settings.allowed_origin, *origin = http_header(call, "Origin");
+    if (origin && (is_admin || (strcmp(allowed, "*") != 0 && strcmp(allowed, origin) != 0)))
         return fault_set(fault, FAULT_FORBIDDEN, "Pages of this origin may not call %.200s", http_path(call));
     if (!is_admin) {
         http_add_header(call, "Access-Control-Allow-Origin", allowed);
@@ -110,6 +104,8 @@ static void serve(Gateway *gateway, HttpCall *call, const Endpoint *endpoint, Fa
     Tenant *tenant = endpoint->access == ACCESS_ANYONE ? NULL : identify(gateway, call, fault);
     if (tenant && endpoint->access == ACCESS_ADMIN && !tenant->is_admin)
         fault_set(fault, FAULT_FORBIDDEN, "%s needs a key of the tenant 'admin'", endpoint->path);
+    if (http_body_size(call) > MAX_BODY_BYTES)
+        fault_set(fault, FAULT_TOO_LARGE, "The request body is larger than the %d MiB allowed", MAX_BODY_BYTES >> 20);
     if (fault->kind)
         return;
     size_t length = strcspn(endpoint->path, "*");

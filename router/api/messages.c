@@ -122,15 +122,11 @@ static void count_tokens(const Field *body, Request *request, Buffer *out) {
 
 void messages_write_fault(const Fault *fault, Buffer *out) {
     static const char *const types[] = {
-        [FAULT_INVALID] = "invalid_request_error",
-        [FAULT_CONTEXT] = "invalid_request_error",
-        [FAULT_KEY] = "authentication_error",
-        [FAULT_FORBIDDEN] = "permission_error",
-        [FAULT_NOT_FOUND] = "not_found_error",
-        [FAULT_MODEL] = "not_found_error",
-        [FAULT_METHOD] = "invalid_request_error",
-        [FAULT_BUSY] = "rate_limit_error",
-        [FAULT_FAILED] = "api_error",
+        [FAULT_INVALID] = "invalid_request_error", [FAULT_CONTEXT] = "invalid_request_error",
+        [FAULT_KEY] = "authentication_error",      [FAULT_FORBIDDEN] = "permission_error",
+        [FAULT_NOT_FOUND] = "not_found_error",     [FAULT_MODEL] = "not_found_error",
+        [FAULT_METHOD] = "invalid_request_error",  [FAULT_TOO_LARGE] = "request_too_large",
+        [FAULT_BUSY] = "rate_limit_error",         [FAULT_FAILED] = "api_error",
         [FAULT_UNAVAILABLE] = "overloaded_error",
     };
     // Claude Code compacts its history on just these words.

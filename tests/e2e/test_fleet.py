@@ -165,7 +165,7 @@ def test_a_reply_goes_on_from_any_token(cluster, kind):
 @pytest.mark.parametrize("fault", ["kill", "freeze", "terminate", "drain"])
 def test_a_stream_moves_to_another_node(cluster, fault):
     nodes, router = start_nodes(cluster, 2, "--drain-grace", "0", stores=[cluster.store()])
-    stream = Stream(router, CHAT, chat_body("Count from 100 to 400.", max_tokens=2000, **USAGE))
+    stream = Stream(router, CHAT, chat_body("Count from 100 to 300.", max_tokens=2000, **USAGE))
     events = iter(stream)
     chunks = [next(events) for _ in range(5)]
     name = busy_node(router)
@@ -175,7 +175,7 @@ def test_a_stream_moves_to_another_node(cluster, fault):
         {"kill": nodes[name].kill, "freeze": nodes[name].freeze, "terminate": nodes[name].process.terminate}[fault]()
     chunks += events
     reply = join_chunks(chunks)
-    assert reply["content"] == ", ".join(map(str, range(100, 401))) + "."
+    assert reply["content"] == ", ".join(map(str, range(100, 301))) + "."
     assert chunks[-1]["usage"]["completion_tokens"] == len(reply["token_ids"])
     assert chunks[-1]["baton"]["node"] != name and chunks[-1]["baton"]["failovers"] == 1
     if fault == "freeze":

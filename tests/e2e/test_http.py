@@ -95,7 +95,8 @@ def test_paths_methods_and_size(router):
     assert "/v1/chat" in refusal(router.request("POST", "/chat", {}), 404)["message"]
     assert "POST" in refusal(router.request("GET", CHAT), 405)["message"]
     assert router.request("HEAD", "/health").status == 200
-    assert router.request("POST", CHAT, headers={"Content-Length": str(33 << 20)}).status == 413
+    assert "32 MiB" in refusal(router.request("POST", CHAT, b" " * (33 << 20)), 413)["message"]
+    assert router.request("POST", CHAT, headers={"Content-Length": str(1 << 30)}).status == 413
 
 
 def test_the_context_bounds_prompt_and_reply(router):

@@ -26,7 +26,7 @@ static void keep_first(Buffer *passage, Text text) {
 static void keep_passage(ChatVariant *variant, Text literal) {
     if (text_ends_with(literal, TEXT("<tools>")))
         keep_first(&variant->tools_opening, text_after_last(literal, TEXT("<|im_start|>system\n")));
-    else if (text_ends_with(literal, TEXT("</IMPORTANT>")))
+    else if (text_ends_with(literal, TEXT("</IMPORTANT>")) && text_contains(literal, TEXT("<function=")))
         keep_first(&variant->tools_closing, text_after_last(literal, TEXT("\n</tools>")));
     else if (text_starts_with(literal, TEXT("Reasoning effort is set to low")))
         keep_first(&variant->effort_low, literal);

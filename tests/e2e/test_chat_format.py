@@ -163,6 +163,13 @@ def test_variants_are_recognised(driver, ask, tmp_path, variant):
         compare_with_jinja(other, 60)
 
 
+def test_tools_are_refused_when_their_passage_is_not_whole(driver, ask, tmp_path):
+    (tmp_path / "t.jinja").write_text(ask()["template"].replace("<IMPORTANT>", "' + '<IMPORTANT>"))
+    with text_driver(driver, TINY_MODEL, tmp_path / "t.jinja") as other:
+        assert "error" not in other(messages=[user("q")])
+        assert "tool passages" in other(messages=[user("q")], tools=[{}])["error"]
+
+
 def test_a_foreign_template_is_refused(driver, tmp_path):
     (tmp_path / "t.jinja").write_text("{% for m in messages %}[INST]{{ m.content }}[/INST]{% endfor %}")
     result = subprocess.run([driver, TINY_MODEL, tmp_path / "t.jinja"], input=b"", capture_output=True)

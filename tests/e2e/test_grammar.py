@@ -2,6 +2,7 @@
 
 import datetime
 import enum
+import functools
 import json
 import random
 import re
@@ -104,12 +105,17 @@ def calls_of(reply):
     return [(name, json.loads(arguments)) for name, arguments in calls]
 
 
-def random_replies(ask, constraint, count=40):
+@functools.cache
+def random_wishes(ask, seed):
+    """The phrases are what ends things. A wish of -1 is for any token."""
     phrases = [ask(encode=phrase)["ids"] for phrase in PHRASES] + [[-1]] * 6
+    return [token for phrase in random.Random(seed).choices(phrases, k=1500) for token in phrase]
+
+
+def random_replies(ask, constraint, count=40):
     whole = 0
     for seed in range(count):
-        wishes = [token for phrase in random.Random(seed).choices(phrases, k=1500) for token in phrase]
-        reply = ask(constraint=constraint, wishes=wishes, seed=seed, in_reasoning=seed % 2 == 1)
+        reply = ask(constraint=constraint, wishes=random_wishes(ask, seed), seed=seed, in_reasoning=seed % 2 == 1)
         assert "error" not in reply, reply["error"]
         if reply["is_whole"]:
             whole += 1
@@ -142,6 +148,43 @@ SCHEMAS = [
 def test_whatever_the_masks_allow_is_valid(ask, schema):
     for reply in random_replies(ask, {"schema": schema}):
         jsonschema.validate(json.loads(content_of(reply)), schema)
+
+
+def random_schema(generator, depth=0):
+    def child():
+        return random_schema(generator, depth + 1) if depth < 3 else generator.choice([True, False, {"type": "null"}])
+
+    def children():
+        return [child() for _ in range(generator.randint(1, 3))]
+
+    def some(values):
+        return generator.sample(values, generator.randint(1, 2))
+
+    def count():
+        return generator.randrange(4)
+
+    types = ["null", "boolean", "integer", "number", "string", "array", "object"]
+    constants = [None, True, 0, 1, 1.5, "", "a", "1", [1], {"a": 1}]
+    leading = {"anyOf": children, "oneOf": children, "allOf": lambda: [child()], "enum": lambda: some(constants)}
+    leading |= {"const": lambda: generator.choice(constants), "not": dict}
+    others = dict.fromkeys(["minLength", "maxLength", "minItems", "maxItems", "minimum", "exclusiveMaximum"], count)
+    others |= {"items": child, "prefixItems": children, "additionalProperties": child, "required": lambda: some("abc")}
+    others |= {"properties": lambda: {key: child() for key in some("abc")}, "pattern": lambda: "^a+$"}
+    keywords = generator.sample(sorted(leading), 1) if generator.random() < 0.4 else generator.sample(sorted(others), 4)
+    schema = {keyword: (leading | others)[keyword]() for keyword in keywords}
+    return schema | ({"type": some(types)} if generator.random() < 0.7 else {})
+
+
+def test_random_schemas_are_enforced_or_refused(ask):
+    enforced = 0
+    for seed in range(300):
+        schema = random_schema(random.Random(seed))
+        if "error" not in ask(constraint={"schema": schema}):
+            enforced += 1
+            validator = jsonschema.Draft202012Validator(schema)
+            for reply in random_replies(ask, {"schema": schema}, 4):
+                assert validator.is_valid(json.loads(content_of(reply))), (schema, content_of(reply))
+    assert enforced > 150
 
 
 def test_formats(ask):
@@ -218,13 +261,13 @@ def test_the_shapes_of_a_reply(ask):
 
 
 def test_a_long_reply_outlasts_the_matchers_memory(ask):
-    schema = {"type": "array", "items": {"type": "array", "items": {"type": "string", "maxLength": 4000}}}
-    assert accepts(ask, {"schema": schema}, json.dumps([["word " * 800]]))
-    assert not accepts(ask, {"schema": schema}, json.dumps([["word " * 800 + "!"]]))
+    schema = {"type": "array", "items": {"type": "array", "items": {"type": "string", "maxLength": 20000}}}
+    assert accepts(ask, {"schema": schema}, json.dumps([["word " * 4000]]))
+    assert not accepts(ask, {"schema": schema}, json.dumps([["word " * 4000 + "!"]]))
 
 
 REFUSED = [
-    ("not", {"not": {}}),
+    ("not", {"not": {"type": "null"}}),
     ("multipleOf", {"properties": {"a": {"multipleOf": 2}}}),
     ("uniqueItems", {"uniqueItems": True}),
     ("patternProperties", {"patternProperties": {}}),
@@ -257,7 +300,8 @@ def test_schemas_that_nothing_satisfies(ask):
 
 def test_work_is_bounded(ask):
     assert accepts(ask, {"schema": {"anyOf": [{"$ref": "#"}, {"$ref": "#"}, {"type": "null"}]}}, "null")
-    assert accepts(ask, {"schema": {"enum": [f"value {i}" for i in range(10000)]}}, '"value 9999"')
+    values = [f"value {i}" for i in range(10000)]
+    assert accepts(ask, {"schema": {"items": {"enum": values}, "maxItems": 99}}, json.dumps(values[::500]))
     twins = {"anyOf": [{"type": "array", "items": {"$ref": "#"}, "maxItems": count} for count in (2, 3)]}
     assert "too ambiguous" in ask(constraint={"schema": twins}, wishes=ask(encode="[" * 40)["ids"])["error"]
     chain = {"$defs": {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(1000)}, "$ref": "#/$defs/0"}

@@ -2,8 +2,9 @@
 
 #include <xxhash.h>
 
-// A unit of work is about one thread visited; the budget is some tens of milliseconds.
-enum { BUDGET = 1 << 20, STATE_COST = 128, STATES_KEPT = 1024, THREADS_KEPT = 1 << 17 };
+// A unit of work is about one thread visited. The budget is tens of milliseconds, and comes back by a 16th at each
+// refresh, so that a schema may be costly at times but cannot keep other requests waiting at every token.
+enum { BUDGET = 1 << 21, REFILL = BUDGET / 16, STATE_COST = 4, BYTES_KEPT = 8 << 20 };
 enum { NO_THREAD = -1 }; // returning to it ends the reply
 
 typedef struct {
@@ -109,6 +110,20 @@ static void follow(Automaton *automaton, int32_t state_number, State *state) {
     }
 }
 
+static void add_moves(Automaton *automaton, State *state) {
+    int low = SYMBOL_COUNT, high = -1;
+    for (uint32_t i = state->first; i < state->end; i++) {
+        const Step *step = &automaton->grammar->steps.items[thread_at(automaton, automaton->waiting.items[i]).label];
+        low = step->low < low ? step->low : low;
+        high = step->high > high ? step->high : high;
+    }
+    state->moves = (uint32_t)automaton->moves.count;
+    state->low = (uint16_t)low;
+    array_reserve(&automaton->moves, SYMBOL_COUNT);
+    for (; low + state->symbols <= high; state->symbols++)
+        automaton->moves.items[automaton->moves.count++] = STATE_UNKNOWN;
+}
+
 static RunKind endless_run(const Automaton *automaton, int32_t number) {
     if (number == NO_THREAD)
         return RUN_NONE;
@@ -136,11 +151,11 @@ static int32_t state_number(Automaton *automaton, int tag_bytes) {
         State state = {.first = (uint32_t)automaton->waiting.count, .tag_bytes = tag_bytes, .has_rivals = count > 1};
         if (count == 1 && !tag_bytes)
             state.steady_run = endless_run(automaton, automaton->scratch.items[0]);
-        memset(state.next, STATE_UNKNOWN, sizeof state.next);
         follow(automaton, number, &state);
         state.end = (uint32_t)automaton->waiting.count;
+        add_moves(automaton, &state);
         array_push(&automaton->states, state);
-        automaton->budget -= STATE_COST;
+        automaton->budget -= STATE_COST + state.symbols / 4;
     }
     automaton->scratch.count = 0;
     return number;
@@ -151,6 +166,7 @@ int32_t automaton_explore(Automaton *automaton, int32_t from, int symbol) {
         return STATE_DEAD;
     const State *state = &automaton->states.items[from];
     int tag_bytes = symbol == VALUE_END_TAG[state->tag_bytes] ? state->tag_bytes + 1 : symbol == VALUE_END_TAG[0];
+    size_t move = state->moves + (size_t)symbol - state->low;
     bool ends_tag = tag_bytes == sizeof VALUE_END_TAG - 1;
     for (uint32_t i = state->first; i < state->end; i++) {
         Thread thread = thread_at(automaton, automaton->waiting.items[i]);
@@ -162,7 +178,7 @@ int32_t automaton_explore(Automaton *automaton, int32_t from, int symbol) {
     int32_t to = automaton->scratch.count
                      ? state_number(automaton, automaton->grammar->has_calls && !ends_tag ? tag_bytes : 0)
                      : STATE_DEAD;
-    return automaton->states.items[from].next[symbol] = to;
+    return automaton->moves.items[move] = to;
 }
 
 static void start_empty(Automaton *automaton, const Grammar *grammar) {
@@ -180,6 +196,7 @@ void automaton_free(Automaton *automaton) {
     numbering_free(&automaton->threads);
     numbering_free(&automaton->kernels);
     array_free(&automaton->states);
+    array_free(&automaton->moves);
     array_free(&automaton->waiting);
     array_free(&automaton->seen_in);
     array_free(&automaton->scratch);
@@ -205,13 +222,16 @@ static void copy_threads(Automaton *automaton, const Automaton *old, const int32
 bool automaton_refresh(Automaton *automaton, int32_t *state) {
     if (automaton->budget < 0)
         return false;
-    automaton->budget = BUDGET;
-    if (automaton->states.count < STATES_KEPT && automaton->seen_in.count + automaton->waiting.count < THREADS_KEPT)
+    automaton->budget = automaton->budget < BUDGET - REFILL ? automaton->budget + REFILL : BUDGET;
+    size_t integers = automaton->moves.count + automaton->waiting.count + automaton->kernels.values.count +
+                      automaton->threads.values.count + automaton->threads.slot_count;
+    if (automaton->states.count * sizeof(State) + integers * sizeof(int32_t) < BYTES_KEPT)
         return false;
     Automaton old = *automaton;
     size_t count;
     const int32_t *kernel = list_at(&old.kernels, *state, &count);
     start_empty(automaton, old.grammar);
+    automaton->budget = old.budget;
     copy_threads(automaton, &old, kernel, count - 1);
     *state = state_number(automaton, kernel[count - 1]);
     automaton_free(&old);

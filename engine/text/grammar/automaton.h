@@ -16,7 +16,8 @@ typedef struct {
 enum { STATE_UNKNOWN = -1, STATE_DEAD = 0 };
 
 typedef struct {
-    int32_t next[SYMBOL_COUNT];
+    uint32_t moves;               // where its own start in Automaton.moves
+    uint16_t low, symbols;        // that it has moves for: most states are inside a literal, and have one
     uint32_t first, end;          // in Automaton.waiting
     int32_t room[RUN_KIND_COUNT]; // the characters that a run may yet take, if the state is between two of them
     int tag_bytes;                // of VALUE_END_TAG that the text ends with
@@ -29,6 +30,7 @@ typedef struct {
     const Grammar *grammar;
     Numbering threads, kernels; // a state's kernel is its tag_bytes and its threads just after the last symbol
     ARRAY(State) states;
+    ARRAY(int32_t) moves;   // the states that they lead to
     ARRAY(int32_t) waiting; // for a symbol: the threads of each state
     ARRAY(int32_t) seen_in; // for each thread, the last state that reached it
     ARRAY(int32_t) scratch;
@@ -43,9 +45,12 @@ void automaton_free(Automaton *automaton);
 // changes, and returns true.
 bool automaton_refresh(Automaton *automaton, int32_t *state);
 
+// For a symbol within the state's own.
 int32_t automaton_explore(Automaton *automaton, int32_t from, int symbol);
 
 static inline int32_t automaton_move(Automaton *automaton, int32_t state, int symbol) {
-    int32_t next = automaton->states.items[state].next[symbol];
+    const State *from = &automaton->states.items[state];
+    uint32_t index = (uint32_t)symbol - from->low;
+    int32_t next = index < from->symbols ? automaton->moves.items[from->moves + index] : STATE_DEAD;
     return next == STATE_UNKNOWN ? automaton_explore(automaton, state, symbol) : next;
 }

@@ -319,6 +319,9 @@ static Label compile_led(Compiler *compiler, json_object *schema, const char *ke
 static Label compile_schema(Compiler *compiler, json_object *schema, unsigned types, Form form) {
     if (json_type_of(schema) != JSON_OBJECT)
         return compiler_refuse(compiler, "type", "is missing: a schema must be an object, true or false");
+    json_object *negated = json_member(schema, "not");
+    if (json_type_of(negated) == JSON_OBJECT && !json_first_member(negated)) // how Zod 3 writes "undefined"
+        return LABEL_FAIL;
     for (size_t i = 0; i < COUNT_OF(unenforced); i++)
         if (has(schema, unenforced[i]))
             return compiler_refuse(compiler, unenforced[i], "is not enforced");

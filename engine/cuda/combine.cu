@@ -24,8 +24,8 @@ template <class U>
 static __device__ __forceinline__ float2 down(const Product &product, ExpertChoice choice, int input_row, int share,
                                               uint8_t *ring, uint8_t *staged) {
     int columns = product.matrix.columns / SHARES, units = columns / UNIT_COLUMNS, lane = lane_index();
-    WeightStream<U> stream(ring, UnitRow::find(product.matrix, choice.expert, (int)blockIdx.x, share * units), 1,
-                           units);
+    WeightStream<U> stream(ring, UnitRow::find(product.matrix, choice.expert, (int)blockIdx.x, share * units), 1, units,
+                           false);
     float weight =
         __fdividef(choice.weight * format_gain(product.matrix.format), hidden_scale(product.reach + 2 * choice.expert));
     const Half *input = product.input + (input_row * SHARES + share) * columns;

@@ -19,6 +19,7 @@ enum Input {
 
 struct MatvecJob : ProductJob {
     int warps;
+    bool is_one_wave;
     int window, row_bytes; // of the staged input; in columns
     unsigned prefetch_share;
 
@@ -55,7 +56,6 @@ static __device__ TokenTile await_chosen_tile(const MatvecJob &job, const BlockP
     Staging staging(job, part, tile);
     int row = job.blocks[0].slots_per_input.into(part.tile), choice = part.tile - row * job.set.routing.experts_used;
     await_earlier_kernels("matvec_chosen");
-    release_next_kernel(); // only now: the next kernel reads the routing without waiting
     staging.start(0, job.window);
     if (warp == 0) {
         int expert = choose_experts(job.set.routing, row, choice + 1).expert;
@@ -93,9 +93,10 @@ static __device__ __forceinline__ void multiply(const MatvecJob &job, const Bloc
     int shift = job.blocks[part.product].sharing_shift, sharing = 1 << shift, share = warp & (sharing - 1);
     int row_tile = (part.row_block * job.warps + warp) >> shift, lane = lane_index(), token = lane % 4 * 2;
     int units = row_tile * UNIT_ROWS < product.matrix.rows ? part.unit_count >> shift : 0;
+    bool is_early = INPUT != CHOSEN && !product.routed && job.is_one_wave;
     uint8_t *ring = dynamic_shared() + warp * WEIGHT_RING_BYTES;
     WeightStream<U> stream(ring, UnitRow::find(product.matrix, tile.expert, row_tile, part.first_unit + share), sharing,
-                           units);
+                           units, is_early);
 
     int row = row_tile * UNIT_ROWS + lane / 4 * 2,
         results = share == 0 && row < product.matrix.rows ? tile.count - token : 0;
@@ -110,6 +111,7 @@ static __device__ __forceinline__ void multiply(const MatvecJob &job, const Bloc
     if constexpr (INPUT == NORMED) {
         BlockNorm norm(job.set.norm);
         await_earlier_kernels("matvec_normed");
+        release_next_kernel();
         norm.run(job.set.rows, job.staged(), job.row_bytes);
         __syncthreads();
     }
@@ -117,6 +119,7 @@ static __device__ __forceinline__ void multiply(const MatvecJob &job, const Bloc
         Staging staging(job, part, tile);
         if (!product.routed)
             await_input(job.set, "matvec");
+        release_next_kernel();
         for (int done = 0, columns = part.unit_count * UNIT_COLUMNS; done < columns; done += job.window) {
             int window = min(columns - done, job.window);
             if (done)
@@ -129,6 +132,8 @@ static __device__ __forceinline__ void multiply(const MatvecJob &job, const Bloc
             stream.multiply(input, sharing, min(window / UNIT_COLUMNS >> shift, units));
         }
     } else {
+        if (INPUT == CHOSEN)
+            release_next_kernel(); // only now, so that its weights queue behind these
         stream.multiply(input, sharing, units);
     }
 
@@ -145,8 +150,6 @@ static __global__ void __launch_bounds__(MAX_WARPS *WARP, 2) matvec(KERNEL_JOB(M
     int warp = uniform_warp_index();
     if (INPUT == STORED && job.set.products[part.product].routed)
         await_earlier_kernels("matvec_routed");
-    if (INPUT != CHOSEN)
-        release_next_kernel();
     TokenTile tile = INPUT == CHOSEN ? await_chosen_tile(job, part, warp) : TokenTile::find(job, part);
     if (tile.count)
         with_format(job.set.products[part.product].matrix.format,
@@ -185,6 +188,11 @@ void launch_matvec(const Queue *queue, const ProductSet *set) {
     job.row_bytes = job.window * (int)sizeof(Half) + ROW_PADDING;
     job.prefetch_share = set->prefetch.size / blocks / 128 * 128;
     size_t shared_bytes = (size_t)job.warps * WEIGHT_RING_BYTES + (size_t)tokens * job.row_bytes;
+    // A block goes wherever there is room first. Asking for more keeps blocks from crowding on some multiprocessors.
+    int each = divide_up(blocks, queue->multiprocessors);
+    job.is_one_wave = each <= 3;
+    if (is_long || (input == NORMED && each == 3))
+        shared_bytes = max(shared_bytes, (size_t)queue->shared_bytes / (each + 1) + 1024);
     (input == STORED   ? launch<matvec<STORED>, MatvecJob>
      : input == NORMED ? launch<matvec<NORMED>, MatvecJob>
                        : launch<matvec<CHOSEN>, MatvecJob>)(queue, blocks, job.warps * WARP, shared_bytes, job);

@@ -88,11 +88,26 @@ __device__ inline uint32_t shared_address(const void *pointer) {
     return (uint32_t)__cvta_generic_to_shared(pointer);
 }
 
-// Starts a copy of 16 bytes to shared memory, or of zeros. Add no L2 hint: nvcc 13.0 can make it an illegal
-// instruction.
+// Starts a copy of 16 bytes to shared memory, or of zeros.
 __device__ inline void copy_async(void *to, const void *from, bool present = true) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
                  "r"(present ? 16 : 0)
+                 : "memory");
+}
+
+// The same for weights, which are to leave L2 first, before code and activations do. nvcc 13.0 makes an illegal
+// instruction of this when it finds a part of `to` that all lanes share, so stream_address() hides that. All lanes
+// must call it.
+using StreamAddress = uint32_t;
+
+__device__ inline StreamAddress stream_address(void *shared) {
+    return __shfl_xor_sync(0xffffffff, shared_address(shared), 0);
+}
+
+__device__ inline void copy_streaming(StreamAddress to, const void *from) {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "l"(policy)
                  : "memory");
 }
 

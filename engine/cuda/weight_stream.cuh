@@ -10,16 +10,22 @@ template <class U>
 struct WeightStream {
     static constexpr int DEPTH = WEIGHT_RING_BYTES / U::BYTES;
     uint8_t *ring;
+    StreamAddress own;   // this lane's part of the slot
     const uint8_t *next; // this lane's part of the first unit that is not yet asked for
     int stride, unfetched, slot = 0;
     float sums[2][4] = {};
 
-    // Takes `count` units, each `skip` on from the last.
-    __device__ WeightStream(uint8_t *ring, UnitRow row, int skip, int count)
-        : ring(ring), next(row.first + lane_index() * 16), stride(skip * row.stride), unfetched(count) {
+    // Takes `count` units, each `skip` on from the last. A kernel that is early asks for them one by one: that is
+    // enough to keep memory busy, and a longer queue would hold up the loads of the kernel that it is waiting for.
+    __device__ WeightStream(uint8_t *ring, UnitRow row, int skip, int count, bool is_early)
+        : ring(ring), own(stream_address(ring + lane_index() * 16)), next(row.first + lane_index() * 16),
+          stride(skip * row.stride), unfetched(count) {
 #pragma unroll
-        for (int i = 0; i < DEPTH; i++)
-            fetch(i * U::BYTES);
+        for (int i = 0; i < DEPTH; i++) {
+            if (is_early)
+                await_copies<(U::BYTES < 600)>();
+            fetch(own + i * U::BYTES);
+        }
     }
 
     // Multiplies the next `count` units. `input` is this lane's row for load_matrices(): its token is lane % 8, and it
@@ -40,8 +46,9 @@ struct WeightStream {
                 mma(sums[i % 2], a, b[i / 2 % 2][i % 2 * 2], b[i / 2 % 2][i % 2 * 2 + 1]);
             }
             __syncwarp();
-            fetch(slot);
-            slot = slot == (DEPTH - 1) * U::BYTES ? 0 : slot + U::BYTES;
+            fetch(own);
+            int step = slot == (DEPTH - 1) * U::BYTES ? -(DEPTH - 1) * U::BYTES : U::BYTES;
+            slot += step, own += step;
         }
     }
 
@@ -50,11 +57,11 @@ struct WeightStream {
     }
 
   private:
-    __device__ __forceinline__ void fetch(int to) {
+    __device__ __forceinline__ void fetch(StreamAddress to) {
 #pragma unroll
         for (int offset = 0; offset < U::BYTES; offset += WARP * 16)
             if (unfetched > 0 && (offset + WARP * 16 <= U::BYTES || lane_index() < (U::BYTES - offset) / 16))
-                copy_async(ring + lane_index() * 16 + to + offset, next + offset);
+                copy_streaming(to + offset, next + offset);
         commit_copies();
         next += stride, unfetched--;
     }

@@ -49,6 +49,16 @@ inline void copy_async(void *to, const void *from, bool present = true) {
     emulator_copy(to, present ? from : nullptr);
 }
 
+using StreamAddress = uint8_t *;
+
+inline StreamAddress stream_address(void *shared) {
+    return static_cast<uint8_t *>(shared);
+}
+
+inline void copy_streaming(StreamAddress to, const void *from) {
+    emulator_copy(to, from);
+}
+
 inline void commit_copies() {
     emulator_commit_copies();
 }

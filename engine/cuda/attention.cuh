@@ -8,7 +8,9 @@ constexpr float NO_SCORE = -1e30f;         // the largest score before any is se
 
 // The keys of one head at a position. Its values are kv_heads rows further on.
 __device__ inline uint8_t *kv_row(const AttentionJob &job, int table, int position, int head) {
-    size_t token = (size_t)job.tables[table + position / BLOCK_TOKENS] * BLOCK_TOKENS + position % BLOCK_TOKENS;
+    int entry = table + position / BLOCK_TOKENS;
+    size_t token =
+        (size_t)(job.tables ? job.tables[entry] : entry - job.first_entry) * BLOCK_TOKENS + position % BLOCK_TOKENS;
     return job.kv + token * job.token_bytes + head * kv_row_bytes(job.kv_type);
 }
 
@@ -36,9 +38,9 @@ struct KvPiece<KV_Q8> {
     uint4 codes;
     uint32_t scale;
 
-    __device__ void load(const uint8_t *row, int index, int scales = HEAD_SIZE) {
+    __device__ void load(const uint8_t *row, int index) {
         codes = at<uint4>(row + index * 16);
-        scale = at<Half>(row + scales + index / 2 * 2);
+        scale = at<Half>(row + HEAD_SIZE + index / 2 * 2);
     }
 
     __device__ uint32_t pair(int i) const {

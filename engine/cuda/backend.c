@@ -52,10 +52,10 @@ static bool choose_device(int number, Queue *queue, Error *error) {
                      number, major, minor);
 }
 
-static size_t workspace_bytes(const BatchContext *context, const EnginePlan *plan) {
+static size_t workspace_bytes(const Shape *shape, const Queue *queue, const EnginePlan *plan) {
     Arena arena = {0};
-    BatchCounts limits = batch_limits(context, plan);
-    workspace_take(&arena, context->shape, plan, &limits);
+    BatchCounts limits = batch_limits(&(BatchContext){shape, queue->multiprocessors}, plan);
+    workspace_take(&arena, shape, plan, &limits, queue);
     return arena.used;
 }
 
@@ -73,7 +73,7 @@ static bool cuda_needs(const Model *model, const EngineOptions *options, const E
         !cuda_succeeded(cudaMemGetInfo(&unused, &total), "opening the card", error))
         return false;
     *needs = (BackendNeeds){unused - MIN(unused, RESERVE_BYTES), weights_bytes(model, plan->drafts),
-                            workspace_bytes(&(BatchContext){shape, queue.multiprocessors}, plan)};
+                            workspace_bytes(shape, &queue, plan)};
     return true;
 }
 
@@ -130,7 +130,7 @@ static bool fill_card(CudaEngine *cuda, Error *error) {
         return false;
     Arena arena = {cuda->fixed, 0};
     BatchCounts limits = batch_limits(&cuda->context, plan);
-    device->space = workspace_take(&arena, cuda->context.shape, plan, &limits);
+    device->space = workspace_take(&arena, cuda->context.shape, plan, &limits, &device->queue);
     cudaMemsetAsync(cuda->fixed, 0, arena.used, device->queue.stream);
     if (!weights_load(&device->weights, cuda->engine.model, plan->drafts, &arena, &device->queue, error))
         return false;

@@ -155,6 +155,7 @@ static void add_decode(Builder *builder, const StepItem *item) {
     }
     finish_item(builder, item);
     counts->decodes++;
+    counts->decode_entries = counts->table_entries;
     counts->merged_rows = counts->rows;
     counts->partials = counts->decode_work;
 }

@@ -15,8 +15,8 @@ typedef struct {
     int rows, decodes, prompts, chunks, tips, draws, masks;
     int decode_work, prefill_work;
     int partials;
-    int merged_rows; // the first rows, among which are all with attention in pieces
-    int table_entries;
+    int merged_rows;                   // the first rows, among which are all with attention in pieces
+    int table_entries, decode_entries; // the decodes' come first
     int passes, pass_work;
     int draft_vocabulary;
 } BatchCounts;

@@ -31,7 +31,6 @@ static __device__ __forceinline__ float2 down(const Product &product, ExpertChoi
     const Half *input = product.input + (input_row * SHARES + share) * columns;
     keep(weight), keep(input), keep(columns);
     await_earlier_kernels("combine");
-    release_next_kernel(); // only now, or its weights would hold up those that are needed first
 #pragma unroll 1
     for (int column = lane * 8; column < columns; column += WARP * 8)
         copy_async(staged + column * sizeof(Half), input + column);
@@ -41,17 +40,11 @@ static __device__ __forceinline__ float2 down(const Product &product, ExpertChoi
     return {stream.result().x * weight, stream.result().z * weight};
 }
 
-static __global__ void __maxnreg__(48) combine(KERNEL_JOB(CombineJob) job) {
-    __shared__ ExpertChoice choices[WARP];
+static __device__ __forceinline__ void combine_row(const CombineJob &job, int row, const ExpertChoice *choices,
+                                                   int warp) {
     __shared__ __align__(8) float outputs[MAX_WARPS][UNIT_ROWS];
-    int row = (int)blockIdx.y, warp = uniform_warp_index(), lane = lane_index(), used = job.routing.experts_used;
     CombineShape shape = shape_of(job);
-    if (warp == 0)
-        choices[lane] = choose_experts(job.routing, row, used);
-    float *residual = job.residual + row * job.shared.matrix.rows + blockIdx.x * UNIT_ROWS + lane % UNIT_ROWS;
-    float old = warp == 0 ? load_fresh(residual) : 0;
-    __syncthreads();
-    int index = warp / SHARES;
+    int lane = lane_index(), used = job.routing.experts_used, index = warp / SHARES;
     const Product &product = index < used ? job.experts : job.shared;
     uint8_t *ring = dynamic_shared() + warp * (WEIGHT_RING_BYTES + shape.staged_bytes);
     float2 output;
@@ -69,8 +62,26 @@ static __global__ void __maxnreg__(48) combine(KERNEL_JOB(CombineJob) job) {
     for (int first = 0; first < MAX_WARPS; first += SHARES)
         sum += first < shape.warps ? outputs[first + lane / UNIT_ROWS][lane % UNIT_ROWS] : 0;
     sum = lanes_sum<UNIT_ROWS>(sum);
-    if (lane < UNIT_ROWS)
-        *residual = old + sum;
+    if (lane < UNIT_ROWS) // no other thread adds there
+        atomicAdd(job.residual + row * job.shared.matrix.rows + blockIdx.x * UNIT_ROWS + lane, sum);
+}
+
+struct CombineRows : CombineJob {
+    int rows;
+};
+
+// Two blocks fit on a multiprocessor, so with more rows than that a block takes a second.
+static __global__ void __maxnreg__(48) combine(KERNEL_JOB(CombineRows) job) {
+    __shared__ ExpertChoice choices[FEW_TOKENS / 2][WARP];
+    release_next_kernel();
+    int warp = uniform_warp_index();
+    if (int row = (int)blockIdx.y + 2 * warp; row < job.rows)
+        choices[warp][lane_index()] = choose_experts(job.routing, row, job.routing.experts_used);
+#pragma unroll 1
+    for (int row = (int)blockIdx.y; row < job.rows; row += 2) {
+        __syncthreads();
+        combine_row(job, row, choices[row / 2], warp);
+    }
 }
 
 bool combine_fits(const Queue *queue, const Shape *model) {
@@ -80,6 +91,6 @@ bool combine_fits(const Queue *queue, const Shape *model) {
 
 void launch_combine(const Queue *queue, const CombineJob *job, int rows) {
     CombineShape shape = shape_of(*job);
-    launch<combine>(queue, dim3(job->shared.matrix.rows / UNIT_ROWS, rows), shape.warps * WARP, shape.shared_bytes(),
-                    *job);
+    launch<combine>(queue, dim3(job->shared.matrix.rows / UNIT_ROWS, min(rows, 2)), shape.warps * WARP,
+                    shape.shared_bytes(), CombineRows{*job, rows});
 }

@@ -73,7 +73,7 @@ static void draft(const Pass *trunk, int index) {
     pass.tables.trunk = trunk->tables.passes[index];
     join(&pass, weights->mtp.output_norm, 0);
     enter_mtp(&pass);
-    pass_layer(&pass, &pass.engine->model->mtp.layer, &weights->mtp.layer, &weights->output);
+    pass_layer(&pass, &pass.engine->model->mtp.layer, &weights->mtp.layer);
     SampleJob job = sample_job(&pass, trunk->counts.draft_vocabulary, weights->mtp.usable, NULL);
     draw(&pass, weights->mtp.output_norm, NULL, &job);
 }
@@ -82,12 +82,8 @@ static void run_trunk(Pass *pass) {
     const Weights *weights = &pass->device->weights;
     EmbedJob embed = embed_job(pass);
     launch_embed(pass->queue, &embed, pass->counts.rows);
-    for (pass->layer = 0; pass->layer < pass->shape->layer_count; pass->layer++) {
-        const DeviceLayer *layer = &weights->layers[pass->layer];
-        const Matrix *next =
-            pass->layer + 1 < pass->shape->layer_count ? layer[1].mixer_input.matrices : &weights->output;
-        pass_layer(pass, &pass->engine->model->layers[pass->layer], layer, next);
-    }
+    for (pass->layer = 0; pass->layer < pass->shape->layer_count; pass->layer++)
+        pass_layer(pass, &pass->engine->model->layers[pass->layer], &weights->layers[pass->layer]);
     pass_settle(pass, TAP_RESIDUAL);
     SampleJob job = sample_job(pass, pass->shape->vocabulary_size, weights->usable, pass->device->samples);
     if (pass->counts.draws)

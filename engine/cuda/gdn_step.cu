@@ -94,6 +94,7 @@ static __device__ float4 sum_of_warps(const float4 (&parts)[WARPS][WARP]) {
 static __global__ void __launch_bounds__(THREADS, 2) gdn_step(KERNEL_JOB(GdnJob) job) {
     __shared__ StepInputs inputs;
     __shared__ float4 recalled[2][WARPS][WARP], answered[2][WARPS][WARP];
+    release_next_kernel();
     int head = (int)blockIdx.x, warp = warp_index(), lane = lane_index();
     Tip tip = job.tips[blockIdx.y];
     int channel = own_conv_head(job, head) * GDN_HEAD_SIZE + lane * 4;
@@ -121,7 +122,6 @@ static __global__ void __launch_bounds__(THREADS, 2) gdn_step(KERNEL_JOB(GdnJob)
         await_earlier_kernels();
         gate = output_gate(job, tip.row + min(warp - FIRST_WRITER, tip.drafts), head);
     }
-    release_next_kernel();
     __syncthreads();
 
 #pragma unroll 1

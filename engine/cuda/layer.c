@@ -10,8 +10,11 @@
 enum {
     F32_PROJECTION_ROWS = 128,
     MAX_SPLITS = 8,
-    PREFETCH_BYTES = 12 << 20,
 };
+
+// With few rows, memory would idle while the small kernels run, so they fetch ahead. More than this holds up
+// the loads that are needed first.
+enum { AHEAD_FOR_OUTPUT = 4 << 20, AHEAD_FOR_ROUTER = 8 << 20 };
 
 void pass_tap(const Pass *pass, Tap which, Tapped values) {
     values.rows = which == TAP_LOGITS ? pass->counts.draws : pass->counts.rows;
@@ -150,21 +153,37 @@ static AttentionJob attention_job(const Pass *pass, const DeviceLayer *weights, 
     };
 }
 
+// Prompts whose KV is together too long to unpack take the portable kernel, which reads it as it is.
+static void attend_to_prompts(const Pass *pass, AttentionJob job) {
+    int first = pass->counts.decode_entries, blocks = pass->counts.table_entries - first;
+    job.work = pass->tables.prefill_work;
+    if (blocks <= pass->space->unpacked_blocks)
+        job = launch_attention_unpack(pass->queue, &job, first, blocks, pass->space->unpacked_kv);
+    bool is_fast = pass->queue->is_hopper && job.kv_type == KV_F16;
+    (is_fast ? launch_attention_hopper : launch_attention_prefill)(pass->queue, &job, pass->counts.prefill_work);
+}
+
 static void mix_attention(const Pass *pass, const DeviceLayer *weights, int index) {
     AttentionJob job = attention_job(pass, weights, index);
     launch_attention_store(pass->queue, &job, pass->counts.rows);
     if (pass->counts.decodes)
         launch_attention_decode(pass->queue, &job, pass->counts.decode_work);
-    job.work = pass->tables.prefill_work;
     if (pass->counts.prompts)
-        (pass->queue->is_hopper ? launch_attention_hopper : launch_attention_prefill)(pass->queue, &job,
-                                                                                      pass->counts.prefill_work);
+        attend_to_prompts(pass, job);
     if (pass->counts.merged_rows)
         launch_attention_merge(pass->queue, &job, pass->counts.merged_rows);
 }
 
-// Memory idles while the router runs, so that is when `next` is fetched.
-static void run_mixer(Pass *pass, const Layer *layer, const DeviceLayer *weights, const Matrix *next) {
+static Bytes fetch_ahead(Pass *pass, size_t size) {
+    const Matrix *head = &pass->device->weights.output;
+    if (pass->counts.rows > MATVEC_TOKENS || !pass->shape->expert_count || pass->layer < 0)
+        return (Bytes){0};
+    Bytes bytes = {pass->ahead, MIN(size, (size_t)(head->units + head->expert_bytes - pass->ahead))};
+    pass->ahead += bytes.size;
+    return bytes;
+}
+
+static void run_mixer(Pass *pass, const Layer *layer, const DeviceLayer *weights) {
     const Workspace *space = pass->space;
     ProductSet input = {.rows = pass->counts.rows}, output = input;
     int width = add_projection(pass, &input, &weights->mixer_input, space->projection, projected(pass).halves);
@@ -174,8 +193,8 @@ static void run_mixer(Pass *pass, const Layer *layer, const DeviceLayer *weights
     width = weights->mixer_output.columns;
     pass_tap(pass, TAP_MIXED, (Tapped){unsplit(space->mixed, width), .columns = width, .halves = true});
     output.products[output.count++] = into_residual(pass, &weights->mixer_output, space->mixed, NULL, MAX_SPLITS);
-    if (pass->few && pass->shape->expert_count)
-        output.prefetch = (Bytes){next->units, MIN(next->expert_bytes, PREFETCH_BYTES)};
+    pass->ahead = weights->mixer_output.units + weights->mixer_output.expert_bytes;
+    output.prefetch = fetch_ahead(pass, AHEAD_FOR_OUTPUT);
     launch_products(pass->queue, &output);
 }
 
@@ -218,7 +237,7 @@ static void run_experts(Pass *pass, const DeviceLayer *weights) {
     const DeviceFeedForward *shared = &weights->shared, *experts = &weights->experts;
     int rows = pass->counts.rows, used = pass->shape->experts_used;
     Partials logits = in_splits(pass, space->router, weights->router.matrices, ROUTER_SPLITS);
-    ProductSet first = {.rows = rows};
+    ProductSet first = {.rows = rows, .prefetch = fetch_ahead(pass, AHEAD_FOR_ROUTER)};
     int width = add_projection(pass, &first, &weights->router, logits, false);
     first.products[first.count++] = up_product(pass, shared, space->shared_hidden, false);
     norm_and_multiply(pass, weights->ffn_norm, TAP_FFN_RESIDUAL, &first);
@@ -255,8 +274,8 @@ Pass pass_start(const Engine *engine, const Device *device, const BatchCounts *c
     return pass;
 }
 
-void pass_layer(Pass *pass, const Layer *layer, const DeviceLayer *weights, const Matrix *next) {
-    run_mixer(pass, layer, weights, next);
+void pass_layer(Pass *pass, const Layer *layer, const DeviceLayer *weights) {
+    run_mixer(pass, layer, weights);
     (pass->shape->expert_count ? run_experts : run_dense)(pass, weights);
 }
 

@@ -11,15 +11,15 @@ typedef struct {
     const Queue *queue;
     const Workspace *space;
     BatchCounts counts;
-    BatchTables tables; // `trunk` has the rows of this pass
-    bool few;           // see FEW_TOKENS
-    int layer;          // for the probe; -1 hides the pass from it
-    NormJob pending;    // the residual, and what is still to be added to it
+    BatchTables tables;   // `trunk` has the rows of this pass
+    bool few;             // see FEW_TOKENS
+    int layer;            // for the probe; -1 hides the pass from it
+    NormJob pending;      // the residual, and what is still to be added to it
+    const uint8_t *ahead; // how far the trunk's weights have been fetched into L2
 } Pass;
 
 Pass pass_start(const Engine *engine, const Device *device, const BatchCounts *counts, const BatchTables *tables);
-// `next` is the matrix that will be needed after the layer.
-void pass_layer(Pass *pass, const Layer *layer, const DeviceLayer *weights, const Matrix *next);
+void pass_layer(Pass *pass, const Layer *layer, const DeviceLayer *weights);
 // Of an attention layer whose first input matrix is q: only what fills its KV.
 void pass_store_kv(Pass *pass, const Layer *layer, const DeviceLayer *weights);
 // Brings the residual up to date.

@@ -8,7 +8,7 @@
 #include "engine/cuda/weight_stream.cuh"
 
 constexpr int WARPS = BlockNorm::WARPS, MAX_WARPS = 2 * WARPS;
-constexpr int INPUT_BYTES = 32 * 1024; // a larger input passes through in windows of columns
+constexpr int INPUT_BYTES = 16 * 1024; // a larger input passes through in windows of columns
 constexpr int ROW_PADDING = 16;        // bytes, to spread tokens over the banks
 
 enum Input {
@@ -20,8 +20,8 @@ enum Input {
 struct MatvecJob : ProductJob {
     int warps;
     bool is_one_wave;
+    int rounds;            // CHOSEN: a block takes so many row blocks in turn, which all share its wait for the routing
     int window, row_bytes; // of the staged input; in columns
-    unsigned prefetch_share;
 
     __device__ uint8_t *staged() const { return dynamic_shared() + warps * WEIGHT_RING_BYTES; }
 };
@@ -56,6 +56,7 @@ static __device__ TokenTile await_chosen_tile(const MatvecJob &job, const BlockP
     Staging staging(job, part, tile);
     int row = job.blocks[0].slots_per_input.into(part.tile), choice = part.tile - row * job.set.routing.experts_used;
     await_earlier_kernels("matvec_chosen");
+    release_next_kernel(); // only now: the next kernel reads the routing without waiting
     staging.start(0, job.window);
     if (warp == 0) {
         int expert = choose_experts(job.set.routing, row, choice + 1).expert;
@@ -68,9 +69,10 @@ static __device__ TokenTile await_chosen_tile(const MatvecJob &job, const BlockP
     return tile;
 }
 
-static __device__ void prefetch_for_later(const MatvecJob &job) {
-    if (threadIdx.x == blockDim.x - 1 && job.prefetch_share)
-        prefetch_l2(job.set.prefetch.start + blockIdx.x * job.prefetch_share, (int)job.prefetch_share);
+// The launcher has cut the size down to one block's share.
+static __device__ void prefetch_share(const Bytes &bytes) {
+    if (threadIdx.x == blockDim.x - 1 && bytes.size)
+        prefetch_l2(bytes.start + blockIdx.x * bytes.size, (int)bytes.size);
 }
 
 // Warps that share rows add their sums up through their rings.
@@ -128,12 +130,11 @@ static __device__ __forceinline__ void multiply(const MatvecJob &job, const Bloc
             await_copies<0>();
             __syncthreads();
             if (done == 0)
-                prefetch_for_later(job);
+                prefetch_share(job.set.prefetch);
             stream.multiply(input, sharing, min(window / UNIT_COLUMNS >> shift, units));
         }
     } else {
-        if (INPUT == CHOSEN)
-            release_next_kernel(); // only now, so that its weights queue behind these
+        prefetch_share(job.set.prefetch);
         stream.multiply(input, sharing, units);
     }
 
@@ -151,20 +152,29 @@ static __global__ void __launch_bounds__(MAX_WARPS *WARP, 2) matvec(KERNEL_JOB(M
     if (INPUT == STORED && job.set.products[part.product].routed)
         await_earlier_kernels("matvec_routed");
     TokenTile tile = INPUT == CHOSEN ? await_chosen_tile(job, part, warp) : TokenTile::find(job, part);
-    if (tile.count)
-        with_format(job.set.products[part.product].matrix.format,
-                    [&](auto tag) { multiply<INPUT, typename decltype(tag)::Type>(job, part, tile, warp); });
+    int rounds = INPUT == CHOSEN ? job.rounds : tile.count > 0;
+    part.row_block *= rounds;
+    with_format(job.set.products[part.product].matrix.format, [&](auto tag) {
+#pragma unroll 1
+        for (int round = 0; round < rounds; round++, part.row_block++) {
+            if (round)
+                __syncthreads();
+            multiply<INPUT, typename decltype(tag)::Type>(job, part, tile, warp);
+        }
+    });
     await_neighbour(job.set);
 }
 
-// As many warps to a row as keep all blocks on the card at once, so that all load their weights early.
+// As many warps to a row as keep all blocks on the card at once, so that all load their weights early. Experts
+// cannot, and take several rounds, which then end more evenly.
 static int sharing_shift(const Queue *queue, const ProductSet *set, const Product &product, int warps) {
     int units = product.matrix.columns / UNIT_COLUMNS / product.output.splits, shift = __builtin_ctz(warps | units);
     int tiles = !product.routed      ? divide_up(set->rows, MATVEC_TOKENS)
                 : set->routing.tiles ? set->routing.tile_count
                                      : set->routing.experts_used;
     int64_t row_tiles = (int64_t)divide_up(product.matrix.rows, UNIT_ROWS) * product.output.splits * tiles;
-    while (shift > 0 && row_tiles << shift > 3 * WARPS * queue->multiprocessors)
+    while (shift > 0 &&
+           row_tiles << shift > (product.routed && set->routing.tiles ? 8 : 3) * WARPS * queue->multiprocessors)
         shift--;
     return shift;
 }
@@ -177,16 +187,17 @@ void launch_matvec(const Queue *queue, const ProductSet *set) {
                    queue->shared_bytes > PORTABLE_SHARED_BYTES && set->rows <= MATVEC_TOKENS &&
                    first.matrix.rows <= queue->multiprocessors * UNIT_ROWS;
     MatvecJob job = {{*set, {}, MATVEC_TOKENS}, is_long ? MAX_WARPS : WARPS};
+    job.rounds = input == CHOSEN && set->rows > 2 ? 2 : 1;
     int blocks = 0, tokens = input == CHOSEN ? 1 : min(set->rows, (int)MATVEC_TOKENS), round = job.warps * UNIT_COLUMNS;
     for (int i = 0; i < set->count; i++) {
         int shift = sharing_shift(queue, set, set->products[i], job.warps);
-        blocks = job.add_blocks(i, (job.warps >> shift) * UNIT_ROWS, shift);
+        blocks = job.add_blocks(i, (job.warps >> shift) * UNIT_ROWS * job.rounds, shift);
         job.window = max(job.window, job.blocks[i].unit_count * UNIT_COLUMNS);
     }
-    int most = INPUT_BYTES * job.warps / WARPS / (int)sizeof(Half) / tokens / round * round;
+    int most = (is_long ? 4 : 1) * INPUT_BYTES / (int)sizeof(Half) / tokens / round * round;
     job.window = input == NORMED ? set->norm.width : min(job.window, most);
     job.row_bytes = job.window * (int)sizeof(Half) + ROW_PADDING;
-    job.prefetch_share = set->prefetch.size / blocks / 128 * 128;
+    job.set.prefetch.size = set->prefetch.size / blocks / 32 * 32;
     size_t shared_bytes = (size_t)job.warps * WEIGHT_RING_BYTES + (size_t)tokens * job.row_bytes;
     // A block goes wherever there is room first. Asking for more keeps blocks from crowding on some multiprocessors.
     int each = divide_up(blocks, queue->multiprocessors);

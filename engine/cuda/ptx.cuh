@@ -74,10 +74,17 @@ __device__ inline T load_fresh(const T *address) {
     return __ldcg(address);
 }
 
+__device__ inline uint64_t streaming_policy() {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    return policy;
+}
+
 // `address` and `bytes` are multiples of 16. Lanes take their turns, so ask for few, large pieces.
 __device__ inline void prefetch_l2(const uint8_t *address, int bytes) {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(address), "r"(bytes),
+                 "l"(streaming_policy()));
 #else
     for (int offset = 0; offset < bytes; offset += 128)
         asm volatile("prefetch.global.L2 [%0];" ::"l"(address + offset));
@@ -105,9 +112,8 @@ __device__ inline StreamAddress stream_address(void *shared) {
 }
 
 __device__ inline void copy_streaming(StreamAddress to, const void *from) {
-    uint64_t policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "l"(policy)
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                 "l"(streaming_policy())
                  : "memory");
 }
 

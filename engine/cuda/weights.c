@@ -138,6 +138,12 @@ static DeviceFeedForward load_feed_forward(Loader *loader, const FeedForward *ff
     return loaded;
 }
 
+static void load_experts(Loader *loader, const Layer *layer, DeviceLayer *loaded) {
+    if (layer->router.rows)
+        loaded->experts = load_feed_forward(loader, &layer->experts, loaded->ffn_norm);
+}
+
+// All but the routed experts.
 static DeviceLayer load_layer(Loader *loader, const Layer *layer, bool q_apart) {
     DeviceLayer loaded = {0};
     loaded.mixer_norm = load_vector(loader, &layer->mixer_norm);
@@ -158,10 +164,8 @@ static DeviceLayer load_layer(Loader *loader, const Layer *layer, bool q_apart) 
     }
     loaded.mixer_output = load_alone(loader, &layer->mixer_output);
     loaded.shared = load_feed_forward(loader, &layer->shared, loaded.ffn_norm);
-    if (layer->router.rows) {
+    if (layer->router.rows)
         load_projection(loader, &loaded.router, (const Tensor *[]){&layer->router, &layer->shared_router}, 2);
-        loaded.experts = load_feed_forward(loader, &layer->experts, loaded.ffn_norm);
-    }
     return loaded;
 }
 
@@ -182,13 +186,16 @@ static void load_all(Loader *loader, const Model *model, Weights *weights) {
     weights->layers = memory_zeroed(model->shape.layer_count, sizeof *weights->layers);
     for (int i = 0; i < model->shape.layer_count; i++)
         weights->layers[i] = load_layer(loader, &model->layers[i], false);
-    weights->embedding = place(loader, &model->embedding, loader->arena);
     weights->output_norm = load_vector(loader, &model->output_norm);
     weights->output = load_alone(loader, &model->output);
+    weights->embedding = place(loader, &model->embedding, loader->arena);
+    for (int i = 0; i < model->shape.layer_count; i++)
+        load_experts(loader, &model->layers[i], &weights->layers[i]);
     weights->usable = load_usable(loader, model, TOKEN_UNUSED);
     if (!loader->with_mtp)
         return;
     weights->mtp.layer = load_layer(loader, &model->mtp.layer, true);
+    load_experts(loader, &model->mtp.layer, &weights->mtp.layer);
     weights->mtp.projection = load_alone(loader, &model->mtp.projection);
     weights->mtp.embedding_norm = load_vector(loader, &model->mtp.embedding_norm);
     weights->mtp.hidden_norm = load_vector(loader, &model->mtp.hidden_norm);

@@ -1,4 +1,5 @@
-// A model's weights in VRAM.
+// A model's weights in VRAM. Those that every token reads lie in one run, in the order of their use, and the head
+// comes after the trunk's; so what follows any of them is what to fetch ahead.
 #pragma once
 
 #include "engine/cuda/arena.h"

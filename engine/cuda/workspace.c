@@ -38,7 +38,8 @@ static void take_for_experts(Workspace *space, Arena *arena, const Shape *shape,
     ARENA_TAKE(arena, space->expert_outputs, slots * shape->width);
 }
 
-Workspace workspace_take(Arena *arena, const Shape *shape, const EnginePlan *plan, const BatchCounts *limits) {
+Workspace workspace_take(Arena *arena, const Shape *shape, const EnginePlan *plan, const BatchCounts *limits,
+                         const Queue *queue) {
     size_t rows = limits->rows, draws = limits->draws;
     Workspace space = {.split_rows = MAX(limits->rows, SPLIT_ROWS)};
     ARENA_TAKE(arena, space.batch, batch_tables(limits, NULL).bytes);
@@ -47,6 +48,10 @@ Workspace workspace_take(Arena *arena, const Shape *shape, const EnginePlan *pla
     ARENA_TAKE(arena, space.normed, rows * shape->width);
     space.added = take_output(arena, space.split_rows, shape->width);
     take_for_mixers(&space, arena, shape, limits);
+    if (queue->is_hopper && plan->kv_type != KV_F16)
+        space.unpacked_blocks = howmany(plan->context, BLOCK_TOKENS) + plan->slots;
+    ARENA_TAKE(arena, space.unpacked_kv,
+               (size_t)space.unpacked_blocks * BLOCK_TOKENS * kv_layer_offset(shape, KV_F16, 1));
     ARENA_TAKE(arena, space.shared_hidden, rows * shape->shared_width);
     take_for_experts(&space, arena, shape, rows);
     space.logits = take_output(arena, draws, shape->vocabulary_size);

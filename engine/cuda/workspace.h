@@ -16,7 +16,9 @@ typedef struct {
     ChunkFactors *factors;
     Half *gdn_outputs;
     float *partials, *partial_sums;
-    Routing routing; // only its buffers
+    uint8_t *unpacked_kv; // one layer of the prompts', as f16
+    int unpacked_blocks;  // 0 where that is not needed
+    Routing routing;      // only its buffers
     Half *shared_hidden, *expert_hidden, *expert_outputs;
     int32_t *drawn;
     Half *joined;
@@ -28,4 +30,5 @@ typedef struct {
 } Workspace;
 
 // The memory must start as zeros.
-Workspace workspace_take(Arena *arena, const Shape *shape, const EnginePlan *plan, const BatchCounts *limits);
+Workspace workspace_take(Arena *arena, const Shape *shape, const EnginePlan *plan, const BatchCounts *limits,
+                         const Queue *queue);

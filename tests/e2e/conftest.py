@@ -16,6 +16,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--device", default="cpu", help="where nodes run: cpu or cuda:N")
     parser.addoption("--model", default=str(TINY_MODEL), help="what nodes load")
     parser.addoption("--templates", help="a folder of chat templates (*.jinja) to compare the chat format with")
+    parser.addoption("--chaos-turns", type=int, default=250, help="how long the chaos test runs")
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:

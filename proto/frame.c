@@ -96,6 +96,36 @@ int __wrap_nni_plat_errno(int number) {
     return __real_nni_plat_errno(number == EPIPE ? ECONNRESET : number);
 }
 
+// When a connection is closed between two parts of a message, nng 1.5 drops the next read or write without completing
+// it. The one thread that frees connections then waits for it for ever, and so does nng_close() (nng's issue 1636).
+// These complete what it drops.
+int __real_nni_aio_begin(nng_aio *aio);
+void __real_nng_stream_recv(nng_stream *stream, nng_aio *aio);
+void __real_nng_stream_send(nng_stream *stream, nng_aio *aio);
+
+static _Thread_local bool was_dropped;
+
+int __wrap_nni_aio_begin(nng_aio *aio) {
+    int status = __real_nni_aio_begin(aio);
+    was_dropped = status != 0;
+    return status;
+}
+
+static void transfer(void (*start)(nng_stream *, nng_aio *), nng_stream *stream, nng_aio *aio) {
+    was_dropped = false;
+    start(stream, aio);
+    if (was_dropped)
+        nng_aio_finish(aio, NNG_ECLOSED);
+}
+
+void __wrap_nng_stream_recv(nng_stream *stream, nng_aio *aio) {
+    transfer(__real_nng_stream_recv, stream, aio);
+}
+
+void __wrap_nng_stream_send(nng_stream *stream, nng_aio *aio) {
+    transfer(__real_nng_stream_send, stream, aio);
+}
+
 #ifdef __SANITIZE_ADDRESS__
 // nng forgets a connection whose handshake ends just as its socket is closed.
 const char *__lsan_default_suppressions(void) {

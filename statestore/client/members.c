@@ -111,7 +111,7 @@ static bool lists_removal(const Store__Removals *list, uint64_t id) {
 
 // Tells member `index` of each removal that another has and it lacks.
 static bool catch_up(Member *member, const Answer *lists, int count, int index, Error *error) {
-    if (!lists[index].ok) {
+    if (!lists[index].reply.header) {
         *error = lists[index].error;
         return false;
     }
@@ -123,7 +123,8 @@ static bool catch_up(Member *member, const Answer *lists, int count, int index, 
             remove.has_is_late = remove.is_late = true;
             bool is_known = lists_removal(lists[index].reply.header, remove.removal->id);
             for (int earlier = 0; earlier < other && !is_known; earlier++)
-                is_known = lists[earlier].ok && lists_removal(lists[earlier].reply.header, remove.removal->id);
+                is_known =
+                    lists[earlier].reply.header && lists_removal(lists[earlier].reply.header, remove.removal->id);
             if (!is_known &&
                 !member_ask(member, &store_remove_method, &(RpcMessage){&remove}, LOOKUP_TIMEOUT_MS, NULL, error))
                 return false;
@@ -239,7 +240,7 @@ Members *members_open(const char *const *urls, int url_count, const ClusterKey *
                          .connections = connections,
                          .lock = PTHREAD_MUTEX_INITIALIZER,
                          .closing = PTHREAD_COND_INITIALIZER};
-    error_set(&members->trouble, ERROR_UNAVAILABLE, "%s is unreachable", url_count ? urls[0] : "each");
+    error_set(&members->trouble, ERROR_UNAVAILABLE, "%s is unreachable", url_count ? urls[0] : "the store");
     for (int i = 0; i < url_count; i++)
         (void)snprintf(members->urls[i].text, URL_BYTES, "%s", urls[i]);
     if (key) {

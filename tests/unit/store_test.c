@@ -265,7 +265,8 @@ TEST(pieces_come_back_exactly_and_damage_is_noticed) {
     for (int round = 0; round < 300; round++) {
         size_t size = 1 + check_random(&seed) % (round % 10 ? 600 : 200000), encoded_size;
         uint8_t *bytes = memory_alloc(size, 1), *back = memory_alloc(size, 1);
-        uint64_t masks = check_random(&seed) & check_random(&seed);
+        uint64_t masks = check_random(&seed);
+        masks &= masks >> 32;
         for (size_t i = 0; i < size; i++)
             bytes[i] = (uint8_t)(check_random(&seed) & (i % 2 ? masks >> i % 4 * 8 : 255));
         Digest digest = codec_digest(&(Key){0}, bytes, size);

@@ -157,7 +157,7 @@ static bool time_lookups(const char *path, int count, Error *error) {
     StoreClient *client = store ? open_client(store_url(store), NULL, &small_model, error) : NULL;
     ok = client != NULL;
     for (int length = PROMPT_TOKENS / 32; ok && length <= PROMPT_TOKENS; length *= 32) {
-        double times[1000];
+        double times[1000], cpu = cpu_ms();
         for (size_t i = 0; ok && i < COUNT_OF(times); i++) {
             int index = tokens[SHARED_TOKENS] = (int)(lrand48() % count);
             StoreFound found;
@@ -169,8 +169,8 @@ static bool time_lookups(const char *path, int count, Error *error) {
             store_found_free(&found);
         }
         qsort(times, COUNT_OF(times), sizeof *times, by_value);
-        printf("lookup of %d tokens among %d checkpoints: median %.2f ms, p99 %.2f ms\n", length, count, times[500],
-               times[990]);
+        printf("lookup of %d tokens among %d checkpoints: median %.2f ms, p99 %.2f ms; %.2f ms of CPU at both ends\n",
+               length, count, times[500], times[990], (cpu_ms() - cpu) / 1000);
     }
     store_client_close(client);
     store_close(store);

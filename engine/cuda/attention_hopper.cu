@@ -42,8 +42,9 @@ static __device__ __forceinline__ void fetch_all(const AttentionJob &job, const 
     }
 }
 
-static __device__ __forceinline__ void start_scores(float (&scores)[POSITIONS / 8][4], uint64_t queries, int stage) {
-    uint64_t keys = describe_operand(tile_chunk(QUERY_TILES + stage, 0, 0));
+static __device__ __forceinline__ void start_scores(float (&scores)[POSITIONS / 8][4], uint32_t queries, int stage) {
+    keep(queries);
+    uint32_t keys = describe_operand(tile_chunk(QUERY_TILES + stage, 0, 0));
 #pragma unroll
     for (int step = 0; step < HEAD_SIZE / 16; step++) {
         int offset = step / 4 * PANEL_BYTES / 16 + step % 4 * 2;
@@ -54,7 +55,7 @@ static __device__ __forceinline__ void start_scores(float (&scores)[POSITIONS / 
 
 static __device__ __forceinline__ void start_outputs(PairOutputs &outputs, uint32_t (&weights)[POSITIONS / 16][4],
                                                      int stage) {
-    uint64_t values = describe_operand(tile_chunk(QUERY_TILES + stage, 0, 0), PANEL_BYTES);
+    uint32_t values = describe_operand(tile_chunk(QUERY_TILES + stage, 0, 0), PANEL_BYTES);
 #pragma unroll
     for (int step = 0; step < POSITIONS / 16; step++)
         group_product_transposed(outputs, weights[step], values + step * SharedTile<64>::ROW_BYTES);
@@ -70,7 +71,7 @@ static __device__ int take_stage(Ring &ring) {
 
 // The groups take turns with the tensor cores: a turn is one tile's outputs and the next one's scores.
 static __device__ __forceinline__ void attend(const PairTile &pairs, Ring &ring, SharedBarrier *turns) {
-    int group = (int)threadIdx.x / GROUP, own_pair = warp_index() * 16 + lane_index() / 4;
+    int group = uniform_warp_index() / 4, own_pair = warp_index() * 16 + lane_index() / 4;
     for (int i = (int)threadIdx.x % GROUP; i < 64 * HEAD_SIZE / 8; i += GROUP)
         copy_async(tile_chunk(group, i / WARP, i % WARP), pairs.query(group * 64 + i / WARP) + i % WARP * 8);
     commit_copies();
@@ -78,13 +79,12 @@ static __device__ __forceinline__ void attend(const PairTile &pairs, Ring &ring,
     float scores[POSITIONS / 8][4] = {}, largest[2] = {NO_SCORE, NO_SCORE}, sums[2] = {};
     uint32_t weights[POSITIONS / 16][4];
     const int ends[2] = {pairs.end_of(own_pair), pairs.end_of(own_pair + 8)};
-    uint64_t queries = describe_operand(tile_chunk(group, 0, 0));
+    uint32_t queries = describe_operand(tile_chunk(group, 0, 0));
     await_copies<0>();
     fence_async();
     sync_threads(1 + group, GROUP);
 
     int keys = take_stage(ring), turn = group ^ 1;
-    fence_async();
     begin_products();
     start_scores(scores, queries, keys);
     await_products<0>();
@@ -100,7 +100,6 @@ static __device__ __forceinline__ void attend(const PairTile &pairs, Ring &ring,
             break;
         int values = take_stage(ring);
         keys = take_stage(ring);
-        fence_async();
         turns[group].await(turn);
         begin_products();
         start_outputs(outputs, weights, values);
@@ -112,7 +111,6 @@ static __device__ __forceinline__ void attend(const PairTile &pairs, Ring &ring,
         ring.release(keys);
     }
     int values = take_stage(ring);
-    fence_async();
     begin_products();
     start_outputs(outputs, weights, values);
     await_products<0>();
@@ -131,11 +129,11 @@ static __global__ void __launch_bounds__(RING_THREADS, 1) attention_hopper(KERNE
         turns[threadIdx.x].init(GROUP);
     Ring ring(dynamic_shared() + SHARED_BYTES - RING_BYTES, STAGES, GROUP);
     await_earlier_kernels();
-    if (warp_index() >= USER_WARPS) {
-        shrink_registers<56>();
+    if (uniform_warp_index() >= USER_WARPS) {
+        shrink_registers<72>();
         fetch_all(job, pairs, ring);
     } else {
-        grow_registers<224>();
+        grow_registers<216>();
         attend(pairs, ring, turns);
     }
 #endif

@@ -15,20 +15,12 @@ struct BlockNorm {
         load(weights, job.norm + min(first, job.width - 8));
     }
 
-    // Leaves halves in shared memory, for the caller's barrier.
-    __device__ __forceinline__ void run(int rows, uint8_t *staged, int row_bytes) {
-        if (rows == 1)
-            run<1>(rows, staged, row_bytes);
-        else
-            run<FEW_TOKENS>(rows, staged, row_bytes);
-    }
-
-  private:
     __device__ static void load(float4 (&eight)[2], const float *from) {
         eight[0] = at<float4>(from), eight[1] = at<float4>(from + 4);
     }
 
-    // The sum runs backwards, so that the first columns are still in registers afterwards.
+    // Leaves halves in shared memory, for the caller's barrier. The sum runs backwards, so that the first columns are
+    // still in registers afterwards.
     template <int ROWS>
     __device__ __forceinline__ void run(int rows, uint8_t *staged, int row_bytes) {
         __shared__ __align__(16) float squares_of_warps[ROWS][WARPS];

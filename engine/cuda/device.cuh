@@ -23,16 +23,16 @@ struct Divisor {
 };
 
 __device__ inline int lane_index() {
-    return (int)threadIdx.x % WARP;
+    return (int)(threadIdx.x % WARP);
 }
 
 __device__ inline int warp_index() {
-    return (int)threadIdx.x / WARP;
+    return (int)(threadIdx.x / WARP);
 }
 
 // The same, in a form that the compiler knows to be one for the warp. All lanes must call it.
 __device__ inline int uniform_warp_index() {
-    return __shfl_sync(ALL_LANES, warp_index(), 0);
+    return __shfl_sync(ALL_LANES, warp_index(), 0) & (WARP - 1);
 }
 
 // Over the lanes that differ only in the bits from LOW up to, but not including, HIGH.
@@ -114,8 +114,9 @@ __device__ inline float4 operator*(float4 a, float b) {
     return a * splat(b);
 }
 
+// Spelt out, so that every kernel rounds it alike.
 __device__ inline float dot(float4 a, float4 b) {
-    return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w;
+    return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, a.x * b.x)));
 }
 
 __device__ inline uint2 pack_four(float4 a) {
@@ -162,7 +163,7 @@ __device__ inline float4 silu(float4 a) {
 }
 
 __device__ inline float inverse_rms(float squares, int count, float epsilon) {
-    return rsqrtf(__fdividef(squares, (float)count) + epsilon);
+    return rsqrtf(fmaf(squares, __fdividef(1, (float)count), epsilon));
 }
 
 // Bytes 2 * which and 2 * which + 1 of a word, each a code plus 128, as a pair of halves.

@@ -118,7 +118,7 @@ static __device__ __forceinline__ void substitute(float (&rest)[TOKENS + 1], con
         substitute<LENGTH - 16>(rest, below, beta, solve);
 }
 
-static __global__ void __launch_bounds__(SOLVE_THREADS) gdn_solve(KERNEL_JOB(GdnJob) job) {
+static __global__ void __launch_bounds__(SOLVE_THREADS, 5) gdn_solve(KERNEL_JOB(GdnJob) job) {
     __shared__ __align__(128) uint8_t tiles[2][HEAD_TILE_BYTES];
     __shared__ float log_decay[TOKENS], beta[TOKENS];
     release_next_kernel();

@@ -70,7 +70,7 @@ struct HopperTile {
         pin(a);
     }
 
-    __device__ __forceinline__ void start(int half, const uint32_t (&a)[4][4], uint64_t input) {
+    __device__ __forceinline__ void start(int half, const uint32_t (&a)[4][4], uint32_t input) {
         begin_products();
 #pragma unroll
         for (int step = 0; step < 4; step++)
@@ -106,15 +106,17 @@ struct HopperTile {
                                           int first_row) const {
         constexpr int PAIR_BYTES = ResultWriter::pair_bytes(KIND), BYTES = WARP_ROWS / 2 * PAIR_BYTES;
         constexpr int LANES = BYTES / 16, PADDED = BYTES + RESULT_PADDING; // for one token
-        int lane = lane_index(), output_rows[TOKENS / TOKEN_STEP];
+        int lane = lane_index();
+        // In 16 bytes. Tokens past the end repeat the last one, input and all, so storing them again does no harm.
+        uint32_t offsets[TOKENS / TOKEN_STEP];
 #pragma unroll
         for (int round = 0; round < TOKENS / TOKEN_STEP; round++)
-            output_rows[round] = tokens.output_row(round * TOKEN_STEP + lane);
+            offsets[round] = (uint32_t)tokens.output_row(round * TOKEN_STEP + lane) * (writer.row_bytes >> 4);
         uint8_t *in = job.results(warp_index()) + lane % 4 * 2 * PADDED + lane / 4 * PAIR_BYTES;
         const uint8_t *out = job.results(warp_index()) + lane / LANES * PADDED + lane % LANES * 16;
         int row = first_row + warp_index() * WARP_ROWS + lane % LANES * WARP_ROWS / LANES;
-        int count = row < job.product().matrix.rows ? tokens.count - lane / LANES : 0;
-        uint8_t *to = writer.address(0, row);
+        bool exists = row < job.product().matrix.rows;
+        auto *to = reinterpret_cast<uint4 *>(writer.address(0, row));
 #pragma unroll
         for (int first = 0; first < TOKENS; first += TOKEN_STEP) {
 #pragma unroll
@@ -126,10 +128,8 @@ struct HopperTile {
             __syncwarp();
 #pragma unroll
             for (int token = 0; token < TOKEN_STEP; token += WARP / LANES) {
-                size_t output_row = __shfl_sync(ALL_LANES, output_rows[first / TOKEN_STEP], token + lane / LANES);
-                uint4 results = at<uint4>(out + token * PADDED);
-                if (first + token < count)
-                    at<uint4>(to + output_row * writer.row_bytes) = results;
+                uint32_t offset = __shfl_sync(ALL_LANES, offsets[first / TOKEN_STEP], token + lane / LANES);
+                store_if(exists, to + offset, at<uint4>(out + token * PADDED));
             }
             __syncwarp();
         }
@@ -191,7 +191,7 @@ static __global__ void __launch_bounds__(RING_THREADS, 1) gemm_hopper(KERNEL_JOB
     }
     await_input(job.set, "gemm_hopper");
     release_next_kernel();
-    if (warp_index() >= USER_WARPS) {
+    if (uniform_warp_index() >= USER_WARPS) {
         shrink_registers<40>();
         run_own_tiles<TileFetch>(job, ring);
     } else {

@@ -71,8 +71,14 @@ __device__ inline void grow_registers() {
 
 // Describes a SharedTile<64> on a 1024-byte boundary, from some column on; adding n moves it 16 n bytes. An operand
 // that is summed down its columns goes on, every 64 columns, in a tile `tile_bytes` further.
-__device__ inline uint64_t describe_operand(const void *start, int tile_bytes = 16) {
-    return (shared_address(start) >> 4 & 0x3fff) | (uint64_t)(tile_bytes >> 4) << 16 | 64ull << 32 | 1ull << 62;
+__device__ inline uint32_t describe_operand(const void *start, int tile_bytes = 16) {
+    return (shared_address(start) >> 4 & 0x3fff) + (tile_bytes >> 4 << 16);
+}
+
+// With the half that never changes: eight rows take 1024 bytes, swizzled by 128.
+__device__ inline uint64_t whole_description(uint32_t operand) {
+    asm volatile("" : "+r"(operand)); // or the compiler keeps every one of a loop in registers
+    return 0x40000040ull << 32 | operand;
 }
 
 // A group's products run in the background. Their registers must not be touched from begin_products() until
@@ -125,11 +131,11 @@ __device__ inline void pin(uint32_t (&words)[COUNT][4]) {
 // c (64 x COLUMNS) += a (64x16) b. Each warp holds 16 rows of a and c, as in mma(). b's rows are c's columns, unless
 // TRANSPOSED.
 #define GROUP_PRODUCT(NAME, COLUMNS, COUNT, OPERANDS, TRANSPOSED)                                                      \
-    __device__ inline void NAME(float(&c)[(COUNT) / 4][4], const uint32_t(&a)[4], uint64_t b) {                        \
+    __device__ inline void NAME(float(&c)[(COUNT) / 4][4], const uint32_t(&a)[4], uint32_t b) {                        \
         asm volatile("wgmma.mma_async.sync.aligned.m64n" #COLUMNS "k16.f32.f16.f16 {" SUMS_##COUNT                     \
                      "}, " OPERANDS ", 1, 1, 1, " #TRANSPOSED ";"                                                      \
                      : BIND_##COUNT                                                                                    \
-                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                                            \
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(whole_description(b)));                         \
     }
 
 GROUP_PRODUCT(group_product, 32, 16, "{%16,%17,%18,%19}, %20", 0)
@@ -141,10 +147,10 @@ GROUP_PRODUCT(group_product_transposed, 128, 64, "{%64,%65,%66,%67}, %68", 1)
 GROUP_PRODUCT(group_product_transposed, 256, 128, "{%128,%129,%130,%131}, %132", 1)
 
 // c (64x64) = a b, or += if `add`, with both in shared memory.
-__device__ inline void group_product(float (&c)[8][4], uint64_t a, uint64_t b, bool add) {
+__device__ inline void group_product(float (&c)[8][4], uint32_t a, uint32_t b, bool add) {
     asm volatile(
         "{ .reg .pred add; setp.ne.b32 add, %34, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" SUMS_32
         "}, %32, %33, add, 1, 1, 0, 0; }"
         : BIND_32
-        : "l"(a), "l"(b), "r"((int)add));
+        : "l"(whole_description(a)), "l"(whole_description(b)), "r"((int)add));
 }

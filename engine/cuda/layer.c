@@ -14,7 +14,7 @@ enum {
 
 // With few rows, memory would idle while the small kernels run, so they fetch ahead. More than this holds up
 // the loads that are needed first.
-enum { AHEAD_FOR_OUTPUT = 4 << 20, AHEAD_FOR_ROUTER = 8 << 20 };
+enum { AHEAD_FOR_OUTPUT = 3 << 20, AHEAD_FOR_ROUTER = 9 << 20 };
 
 void pass_tap(const Pass *pass, Tap which, Tapped values) {
     values.rows = which == TAP_LOGITS ? pass->counts.draws : pass->counts.rows;

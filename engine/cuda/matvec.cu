@@ -12,15 +12,20 @@ constexpr int INPUT_BYTES = 16 * 1024; // a larger input passes through in windo
 constexpr int ROW_PADDING = 16;        // bytes, to spread tokens over the banks
 
 enum Input {
-    STORED, // dense, or in the tiles of the routing
-    NORMED, // dense, and made from the residual on the way in
+    STORED,     // dense, or in the tiles of the routing
+    NORMED_ONE, // dense, and made from one row of the residual on the way in
+    NORMED_FEW,
     CHOSEN, // one slot, whose expert the block finds from the logits
 };
+
+static constexpr __host__ __device__ bool is_normed(Input input) {
+    return input == NORMED_ONE || input == NORMED_FEW;
+}
 
 struct MatvecJob : ProductJob {
     int warps;
     bool is_one_wave;
-    int rounds;            // CHOSEN: a block takes so many row blocks in turn, which all share its wait for the routing
+    int rounds;            // CHOSEN: a block takes one or two row blocks, which then share its wait for the routing
     int window, row_bytes; // of the staged input; in columns
 
     __device__ uint8_t *staged() const { return dynamic_shared() + warps * WEIGHT_RING_BYTES; }
@@ -105,16 +110,16 @@ static __device__ __forceinline__ void multiply(const MatvecJob &job, const Bloc
     ResultWriter writer(product, tile.expert, part.split);
     uint8_t *even = writer.address(tile.output_row(token), row), *odd = writer.address(tile.output_row(token + 1), row);
     const uint8_t *input = job.staged() + min(lane % 8, tile.count - 1) * job.row_bytes +
-                           ((INPUT == NORMED ? part.first_unit : 0) + share) * UNIT_COLUMNS * sizeof(Half) +
+                           ((is_normed(INPUT) ? part.first_unit : 0) + share) * UNIT_COLUMNS * sizeof(Half) +
                            lane / 8 * 16;
-    if (INPUT == NORMED || (INPUT == STORED && !product.routed))
+    if (is_normed(INPUT) || (INPUT == STORED && !product.routed))
         keep(even), keep(odd), keep(results), keep(writer.kind), keep(writer.gain), keep(writer.scale);
 
-    if constexpr (INPUT == NORMED) {
+    if constexpr (is_normed(INPUT)) {
         BlockNorm norm(job.set.norm);
         await_earlier_kernels("matvec_normed");
         release_next_kernel();
-        norm.run(job.set.rows, job.staged(), job.row_bytes);
+        norm.run<INPUT == NORMED_ONE ? 1 : FEW_TOKENS>(job.set.rows, job.staged(), job.row_bytes);
         __syncthreads();
     }
     if constexpr (INPUT == STORED) {
@@ -146,20 +151,25 @@ static __device__ __forceinline__ void multiply(const MatvecJob &job, const Bloc
 }
 
 template <Input INPUT>
-static __global__ void __launch_bounds__(MAX_WARPS *WARP, 2) matvec(KERNEL_JOB(MatvecJob) job) {
+static __global__ void __maxnreg__(INPUT == NORMED_FEW ? 80
+                                   : INPUT == STORED   ? 64
+                                                       : 56) matvec(KERNEL_JOB(MatvecJob) job) {
     BlockPart part(job);
     int warp = uniform_warp_index();
     if (INPUT == STORED && job.set.products[part.product].routed)
         await_earlier_kernels("matvec_routed");
     TokenTile tile = INPUT == CHOSEN ? await_chosen_tile(job, part, warp) : TokenTile::find(job, part);
-    int rounds = INPUT == CHOSEN ? job.rounds : tile.count > 0;
-    part.row_block *= rounds;
     with_format(job.set.products[part.product].matrix.format, [&](auto tag) {
+        using U = typename decltype(tag)::Type;
+        if (INPUT == CHOSEN && job.rounds == 2) {
 #pragma unroll 1
-        for (int round = 0; round < rounds; round++, part.row_block++) {
-            if (round)
+            for (int first = 2 * part.row_block, round = 0; round < 2; round++) {
+                part.row_block = first + round;
+                multiply<INPUT, U>(job, part, tile, warp);
                 __syncthreads();
-            multiply<INPUT, typename decltype(tag)::Type>(job, part, tile, warp);
+            }
+        } else if (tile.count) {
+            multiply<INPUT, U>(job, part, tile, warp);
         }
     });
     await_neighbour(job.set);
@@ -181,7 +191,9 @@ static int sharing_shift(const Queue *queue, const ProductSet *set, const Produc
 
 void launch_matvec(const Queue *queue, const ProductSet *set) {
     const Product &first = set->products[0];
-    Input input = set->norm.norm ? NORMED : first.routed && !set->routing.tiles ? CHOSEN : STORED;
+    Input input = set->norm.norm                        ? (set->rows == 1 ? NORMED_ONE : NORMED_FEW)
+                  : first.routed && !set->routing.tiles ? CHOSEN
+                                                        : STORED;
     // A product with few, long rows takes larger blocks, so that all its weights fit in the rings.
     bool is_long = input == STORED && set->count == 1 && !first.routed && first.matrix.columns >= 4096 &&
                    queue->shared_bytes > PORTABLE_SHARED_BYTES && set->rows <= MATVEC_TOKENS &&
@@ -195,16 +207,16 @@ void launch_matvec(const Queue *queue, const ProductSet *set) {
         job.window = max(job.window, job.blocks[i].unit_count * UNIT_COLUMNS);
     }
     int most = (is_long ? 4 : 1) * INPUT_BYTES / (int)sizeof(Half) / tokens / round * round;
-    job.window = input == NORMED ? set->norm.width : min(job.window, most);
+    job.window = is_normed(input) ? set->norm.width : min(job.window, most);
     job.row_bytes = job.window * (int)sizeof(Half) + ROW_PADDING;
     job.set.prefetch.size = set->prefetch.size / blocks / 32 * 32;
     size_t shared_bytes = (size_t)job.warps * WEIGHT_RING_BYTES + (size_t)tokens * job.row_bytes;
     // A block goes wherever there is room first. Asking for more keeps blocks from crowding on some multiprocessors.
     int each = divide_up(blocks, queue->multiprocessors);
     job.is_one_wave = each <= 3;
-    if (is_long || (input == NORMED && each == 3))
+    if (is_long || (is_normed(input) && each == 3))
         shared_bytes = max(shared_bytes, (size_t)queue->shared_bytes / (each + 1) + 1024);
-    (input == STORED   ? launch<matvec<STORED>, MatvecJob>
-     : input == NORMED ? launch<matvec<NORMED>, MatvecJob>
-                       : launch<matvec<CHOSEN>, MatvecJob>)(queue, blocks, job.warps * WARP, shared_bytes, job);
+    constexpr decltype(&launch<matvec<STORED>, MatvecJob>) launchers[] = {
+        launch<matvec<STORED>>, launch<matvec<NORMED_ONE>>, launch<matvec<NORMED_FEW>>, launch<matvec<CHOSEN>>};
+    launchers[input](queue, blocks, job.warps * WARP, shared_bytes, job);
 }

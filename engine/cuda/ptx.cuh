@@ -68,6 +68,14 @@ __device__ inline void store_streaming(T *address, T value) {
     __stcs(address, value);
 }
 
+// Without the branch that the compiler would put round a store and its address.
+__device__ inline void store_if(bool wanted, uint4 *address, uint4 value) {
+    asm volatile(
+        "{ .reg .pred wanted; setp.ne.b32 wanted, %0, 0; @wanted st.global.v4.b32 [%1], {%2,%3,%4,%5}; }" ::"r"(
+            (int)wanted),
+        "l"(address), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
+}
+
 // A read that passes L1 by, which before await_earlier_kernels() may hold an older value.
 template <class T>
 __device__ inline T load_fresh(const T *address) {

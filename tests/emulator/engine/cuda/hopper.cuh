@@ -62,12 +62,12 @@ void grow_registers() {}
 template <class Registers>
 void pin(Registers &) {}
 
-inline uint64_t describe_operand(const void *start, int tile_bytes = 16) {
-    return (static_cast<const uint8_t *>(start) - dynamic_shared()) >> 4 | (uint64_t)(tile_bytes >> 4) << 16;
+inline uint32_t describe_operand(const void *start, int tile_bytes = 16) {
+    return (static_cast<const uint8_t *>(start) - dynamic_shared()) >> 4 | tile_bytes >> 4 << 16;
 }
 
 // Half number `column` of row `row` of an operand, with those after it in its 16 bytes.
-inline const Half *operand_at(uint64_t operand, unsigned row, unsigned column) {
+inline const Half *operand_at(uint32_t operand, unsigned row, unsigned column) {
     size_t offset = (operand & 0xffff) * 16 + column / 64 * (operand >> 16) * 16 + row * 128 + column % 64 * 2;
     return reinterpret_cast<const Half *>(dynamic_shared() + (offset ^ (offset >> 7 & 7) << 4));
 }
@@ -77,7 +77,7 @@ inline __m256 widen_eight(const Half *halves) {
 }
 
 template <bool TRANSPOSED = false, int COUNT>
-void group_product(float (&c)[COUNT][4], const uint32_t (&a)[4], uint64_t b) {
+void group_product(float (&c)[COUNT][4], const uint32_t (&a)[4], uint32_t b) {
     Lanes<uint4> lanes({a[0], a[1], a[2], a[3]});
     uint32_t rows[2][8];
     for (unsigned i = 0; i < 16; i++)
@@ -96,7 +96,7 @@ void group_product(float (&c)[COUNT][4], const uint32_t (&a)[4], uint64_t b) {
     }
 }
 
-inline void group_product(float (&c)[8][4], uint64_t a, uint64_t b, bool add) {
+inline void group_product(float (&c)[8][4], uint32_t a, uint32_t b, bool add) {
     uint32_t own[4];
     for (unsigned i = 0; i < 4; i++)
         memcpy(&own[i],
@@ -109,6 +109,6 @@ inline void group_product(float (&c)[8][4], uint64_t a, uint64_t b, bool add) {
 }
 
 template <int COUNT>
-void group_product_transposed(float (&c)[COUNT][4], const uint32_t (&a)[4], uint64_t b) {
+void group_product_transposed(float (&c)[COUNT][4], const uint32_t (&a)[4], uint32_t b) {
     group_product<true>(c, a, b);
 }

@@ -36,6 +36,11 @@ void store_streaming(T *address, T value) {
     *address = value;
 }
 
+inline void store_if(bool wanted, uint4 *address, uint4 value) {
+    if (wanted)
+        *address = value;
+}
+
 template <class T>
 T load_fresh(const T *address) {
     return *address;

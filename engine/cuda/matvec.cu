@@ -61,7 +61,6 @@ static __device__ TokenTile await_chosen_tile(const MatvecJob &job, const BlockP
     Staging staging(job, part, tile);
     int row = job.blocks[0].slots_per_input.into(part.tile), choice = part.tile - row * job.set.routing.experts_used;
     await_earlier_kernels("matvec_chosen");
-    release_next_kernel(); // only now: the next kernel reads the routing without waiting
     staging.start(0, job.window);
     if (warp == 0) {
         int expert = choose_experts(job.set.routing, row, choice + 1).expert;
@@ -70,6 +69,9 @@ static __device__ TokenTile await_chosen_tile(const MatvecJob &job, const BlockP
     }
     await_copies<0>();
     __syncthreads();
+    // Not before the wait, as the next kernel reads the routing without one; and its loads are to queue behind these.
+    if (job.set.rows == 1)
+        release_next_kernel();
     tile.expert = chosen;
     return tile;
 }
@@ -139,6 +141,8 @@ static __device__ __forceinline__ void multiply(const MatvecJob &job, const Bloc
             stream.multiply(input, sharing, min(window / UNIT_COLUMNS >> shift, units));
         }
     } else {
+        if (INPUT == CHOSEN && job.set.rows > 1)
+            release_next_kernel();
         prefetch_share(job.set.prefetch);
         stream.multiply(input, sharing, units);
     }
@@ -151,9 +155,7 @@ static __device__ __forceinline__ void multiply(const MatvecJob &job, const Bloc
 }
 
 template <Input INPUT>
-static __global__ void __maxnreg__(INPUT == NORMED_FEW ? 80
-                                   : INPUT == STORED   ? 64
-                                                       : 56) matvec(KERNEL_JOB(MatvecJob) job) {
+static __global__ void __maxnreg__(INPUT == NORMED_FEW ? 80 : 64) matvec(KERNEL_JOB(MatvecJob) job) {
     BlockPart part(job);
     int warp = uniform_warp_index();
     if (INPUT == STORED && job.set.products[part.product].routed)
@@ -206,7 +208,7 @@ void launch_matvec(const Queue *queue, const ProductSet *set) {
         blocks = job.add_blocks(i, (job.warps >> shift) * UNIT_ROWS * job.rounds, shift);
         job.window = max(job.window, job.blocks[i].unit_count * UNIT_COLUMNS);
     }
-    int most = (is_long ? 4 : 1) * INPUT_BYTES / (int)sizeof(Half) / tokens / round * round;
+    int most = (is_long ? 4 : first.routed ? 2 : 1) * INPUT_BYTES / (int)sizeof(Half) / tokens / round * round;
     job.window = is_normed(input) ? set->norm.width : min(job.window, most);
     job.row_bytes = job.window * (int)sizeof(Half) + ROW_PADDING;
     job.set.prefetch.size = set->prefetch.size / blocks / 32 * 32;

@@ -106,7 +106,8 @@ TEST(under_a_mask_only_steady_drafts_are_accepted) {
         rig_ask(engine, model, i, "Tell a story.", sampled, &replies[i]);
     rig_reply(engine, replies, 3, LENGTH, NULL);
     for (int i = 1; i < 3; i++)
-        CHECK(memcmp(replies[i].samples, replies[0].samples, sizeof replies[0].samples) == 0);
+        for (int at = 0; at < LENGTH; at++)
+            CHECK(samples_are_equal(&replies[i].samples[at], &replies[0].samples[at], 0));
     CHECK(replies[1].rounds == LENGTH - 1 && replies[2].rounds < LENGTH - 5);
     free(mask);
     free(steady);

@@ -1,12 +1,18 @@
 // The CUDA back end: the card's memory, its streams, and a graph for each size of decode step.
 #include "common/array.h"
+#include "common/parallel.h"
 #include "engine/cuda/forward.h"
 #include "engine/cuda/status.h"
 
+#include <stdatomic.h>
 #include <stdio.h>
+#include <sys/mman.h>
 #include <sys/param.h>
 
 enum { RESERVE_BYTES = 1 << 30 }; // left to the driver, for kernels and graphs
+
+enum { FINISHED, DRAWN = 2, COPIED, EVENT_COUNT };
+enum { HUGE_PAGE_BYTES = 2 << 20, TOUCH_THREADS = 8 };
 
 typedef struct {
     int decodes, drafts, draft_vocabulary;
@@ -17,8 +23,11 @@ typedef struct {
     Engine engine;
     int number;
     Device device;
-    uint8_t *fixed;     // weights and workspace
-    cudaEvent_t copied; // follows the latest engine_copy()
+    uint8_t *fixed; // weights and workspace
+    // A step is collected at DRAWN, so that the host's turn overlaps the rest of it. Steps end at the two FINISHED in
+    // turn: transfers wait for the last one collected, and for the latest engine_copy().
+    cudaEvent_t events[EVENT_COUNT];
+    atomic_int collected;
     BatchContext context;
     SamplerSettings *samplers;
     uint8_t *batch; // pinned, like the masks
@@ -77,17 +86,32 @@ static bool cuda_needs(const Model *model, const EngineOptions *options, const E
     return true;
 }
 
+static void touch_page(void *bytes, size_t page, int worker) {
+    (void)worker;
+    memset((uint8_t *)bytes + page * HUGE_PAGE_BYTES, 0, HUGE_PAGE_BYTES);
+}
+
+// cudaHostAlloc() faults small pages in on one thread, which takes seconds for a RAM cache.
 static void *cuda_host_alloc(size_t size, Error *error) {
-    void *bytes = NULL;
-    if (cudaHostAlloc(&bytes, size, cudaHostAllocPortable | cudaHostAllocMapped) == cudaSuccess)
-        return bytes;
-    error_set(error, ERROR_LIMIT, "cannot pin %zu MiB of host memory: %s", size >> 20,
-              cudaGetErrorString(cudaGetLastError()));
+    size = roundup(size, HUGE_PAGE_BYTES);
+    void *bytes = aligned_alloc(HUGE_PAGE_BYTES, size);
+    if (bytes) {
+        madvise(bytes, size, MADV_HUGEPAGE);
+        Parallel *parallel = parallel_create(TOUCH_THREADS);
+        parallel_for(parallel, size / HUGE_PAGE_BYTES, touch_page, bytes);
+        parallel_destroy(parallel);
+        if (cudaHostRegister(bytes, size, cudaHostRegisterPortable) == cudaSuccess)
+            return bytes;
+    }
+    free(bytes);
+    cudaGetLastError();
+    error_set(error, ERROR_LIMIT, "cannot pin %zu MiB of host memory", size >> 20);
     return NULL;
 }
 
 static void cuda_host_free(void *bytes) {
-    cudaFreeHost(bytes);
+    cudaHostUnregister(bytes);
+    free(bytes);
 }
 
 static void cuda_close(Engine *engine) {
@@ -97,7 +121,8 @@ static void cuda_close(Engine *engine) {
     trace_print_all();
     for (size_t i = 0; i < cuda->graphs.count; i++)
         cudaGraphExecDestroy(cuda->graphs.items[i].ready);
-    cudaEventDestroy(cuda->copied);
+    for (int i = 0; i < EVENT_COUNT; i++)
+        cudaEventDestroy(cuda->events[i]);
     cudaStreamDestroy(cuda->device.queue.stream);
     cudaFree(cuda->fixed);
     cudaFree(cuda->device.states);
@@ -135,13 +160,12 @@ static bool fill_card(CudaEngine *cuda, Error *error) {
     if (!weights_load(&device->weights, cuda->engine.model, plan->drafts, &arena, &device->queue, error))
         return false;
     cudaMalloc((void **)&device->states, plan->state_count * plan->state_bytes);
-    return cuda_succeeded(
-               cudaMalloc((void **)&device->kv, (size_t)plan->block_count * BLOCK_TOKENS * plan->token_bytes),
-               "allocating states and KV", error) &&
-           (cuda->batch = cuda_host_alloc(batch_tables(&limits, NULL).bytes, error)) &&
-           (cuda->masks = cuda_host_alloc(limits.masks * mask_words(&cuda->engine) * sizeof(uint32_t), error)) &&
-           (device->accepted = cuda_host_alloc(limits.decodes * sizeof(int), error)) &&
-           (device->samples = cuda_host_alloc(limits.draws * sizeof(Sample), error));
+    cudaMalloc((void **)&device->kv, (size_t)plan->block_count * BLOCK_TOKENS * plan->token_bytes);
+    cudaMallocHost((void **)&cuda->batch, batch_tables(&limits, NULL).bytes);
+    cudaMallocHost((void **)&cuda->masks, limits.masks * mask_words(&cuda->engine) * sizeof(uint32_t));
+    cudaMallocHost((void **)&device->accepted, limits.decodes * sizeof(int));
+    cudaMallocHost((void **)&device->samples, limits.draws * sizeof(Sample));
+    return cuda_succeeded(cudaStreamSynchronize(device->queue.stream), "allocating states and KV", error);
 }
 
 static Engine *cuda_open(const Model *model, const EngineOptions *options, const EnginePlan *plan, Error *error) {
@@ -161,7 +185,8 @@ static Engine *cuda_open(const Model *model, const EngineOptions *options, const
     cuda->context = (BatchContext){&model->shape, queue.multiprocessors, cuda->samplers};
     snprintf(cuda->engine.device_name, sizeof cuda->engine.device_name, "%s", properties.name);
     cudaStreamCreateWithFlags(&cuda->device.queue.stream, cudaStreamNonBlocking);
-    cudaEventCreateWithFlags(&cuda->copied, cudaEventDisableTiming);
+    for (int i = 0; i < EVENT_COUNT; i++)
+        cudaEventCreateWithFlags(&cuda->events[i], cudaEventDisableTiming);
     if (fill_card(cuda, error))
         return &cuda->engine;
     cuda_close(&cuda->engine);
@@ -228,12 +253,16 @@ static void cuda_submit(Engine *engine, const StepItem *items, int item_count) {
         cudaGraphLaunch(graph, cuda->device.queue.stream);
     else
         forward(engine, &cuda->device, &counts);
+    cudaEventRecord(cuda->events[DRAWN], cuda->device.queue.stream);
+    forward_finish(engine, &cuda->device, &counts);
+    cudaEventRecord(cuda->events[FINISHED + !cuda->collected], cuda->device.queue.stream);
 }
 
 static bool cuda_collect(Engine *engine, StepResult *results, Error *error) {
     CudaEngine *cuda = (CudaEngine *)engine;
-    if (!cuda_succeeded(cudaStreamSynchronize(step_stream(cuda)), "running a step", error))
+    if (!cuda_succeeded(cudaEventSynchronize(cuda->events[DRAWN]), "running a step", error))
         return false;
+    cuda->collected ^= 1;
     const Sample *samples = cuda->device.samples;
     for (int i = 0; i < cuda->item_count; samples += cuda->draw_counts[i++]) {
         results[i].count = cuda->draw_counts[i] > 1 ? 1 + cuda->device.accepted[i] : cuda->draw_counts[i];
@@ -255,13 +284,14 @@ static void cuda_copy(Engine *engine, Region from, int to_index) {
     Region to = from;
     to.index = to_index;
     cudaMemcpyAsync(address_of(cuda, to), address_of(cuda, from), from.size, cudaMemcpyDeviceToDevice, stream);
-    cudaEventRecord(cuda->copied, stream);
+    cudaEventRecord(cuda->events[COPIED], stream);
 }
 
 // On the calling thread's own stream, so that it runs beside the steps and beside other threads' transfers.
 static bool transfer(const CudaEngine *cuda, void *to, const void *from, size_t size, Error *error) {
     cudaSetDevice(cuda->number);
-    cudaStreamWaitEvent(cudaStreamPerThread, cuda->copied, 0);
+    cudaStreamWaitEvent(cudaStreamPerThread, cuda->events[COPIED], 0);
+    cudaStreamWaitEvent(cudaStreamPerThread, cuda->events[FINISHED + cuda->collected], 0);
     cudaMemcpyAsync(to, from, size, cudaMemcpyDefault, cudaStreamPerThread);
     return cuda_succeeded(cudaStreamSynchronize(cudaStreamPerThread), "moving a checkpoint", error);
 }

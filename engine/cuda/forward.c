@@ -1,5 +1,3 @@
-// A step: the MTP block drafts, the trunk runs all rows and draws, accepted drafts are committed, and the MTP block's
-// KV and h are brought up to date from the trunk's.
 #include "engine/cuda/layer.h"
 #include "engine/cuda/products.h"
 
@@ -88,17 +86,12 @@ static void run_trunk(Pass *pass) {
     SampleJob job = sample_job(pass, pass->shape->vocabulary_size, weights->usable, pass->device->samples);
     if (pass->counts.draws)
         draw(pass, weights->output_norm, pass->tables.drawn_rows, &job);
-    if (pass->counts.passes == 0)
-        return;
-    launch_accept(pass->queue, &(AcceptJob){job, pass->tables.tips, pass->counts.decodes, pass->device->accepted});
-    CommitJob commit = {pass_gdn_job(pass, weights->layers, 0), pass->shape->gdn_layer_count, pass->space->kept_rows,
-                        job.step};
-    launch_gdn_commit(pass->queue, &commit, pass->counts.decodes);
+    if (pass->counts.passes)
+        launch_accept(pass->queue, &(AcceptJob){job, pass->tables.tips, pass->counts.decodes, pass->device->accepted});
 }
 
 static void follow_with_mtp(Pass *pass) {
     const Weights *weights = &pass->device->weights;
-    pass->layer = -1;
     join(pass, weights->output_norm, 1);
     SaveJob save = {hidden_job(pass, weights->output_norm), pass->space->residual, pass->shape->width,
                     pass->tables.tips, step_tokens(pass)};
@@ -113,6 +106,15 @@ void forward(const Engine *engine, const Device *device, const BatchCounts *coun
     for (int index = 0; index < counts->passes; index++)
         draft(&pass, index);
     run_trunk(&pass);
+}
+
+void forward_finish(const Engine *engine, const Device *device, const BatchCounts *counts) {
+    BatchTables tables = batch_tables(counts, device->space.batch);
+    Pass pass = pass_start(engine, device, counts, &tables);
+    CommitJob commit = {pass_gdn_job(&pass, device->weights.layers, 0), pass.shape->gdn_layer_count,
+                        device->space.kept_rows, step_tokens(&pass)};
+    if (counts->passes)
+        launch_gdn_commit(pass.queue, &commit, counts->decodes);
     if (engine->plan.drafts)
         follow_with_mtp(&pass);
 }

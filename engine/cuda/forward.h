@@ -16,5 +16,8 @@ typedef struct {
     int *accepted;   // one for each decode with drafts, likewise
 } Device;
 
-// Launches the step whose tables are in the workspace. It only queues work, unless the engine has a probe.
+// Both launch a part of the step whose tables are in the workspace, and only queue work unless the engine has a probe.
+// The MTP block drafts; the trunk runs all rows and draws. That gives the step's results.
 void forward(const Engine *engine, const Device *device, const BatchCounts *counts);
+// Accepted drafts are committed to the states, and the MTP block's KV and h catch up with the trunk.
+void forward_finish(const Engine *engine, const Device *device, const BatchCounts *counts);

@@ -188,6 +188,7 @@ typedef struct {
     float *residual;
     int width;
     Partials added;
+    bool added_is_bf16;          // and then in one split
     const Half *expert_outputs;  // bf16: [row][choice][width], or NULL
     const float *expert_weights; // [row][choice, and last that of `added`]
     int experts_used;

@@ -8,7 +8,7 @@
 #include <sys/param.h>
 
 enum {
-    F32_PROJECTION_ROWS = 128,
+    F32_ROWS = 128, // with more, the traffic of products' results counts, and they are kept in 16 bits
     MAX_SPLITS = 8,
 };
 
@@ -83,13 +83,14 @@ static Product into_residual(Pass *pass, const Matrix *matrix, const Half *input
         product.output = unsplit(pass->space->residual, pass->shape->width);
     } else {
         product.output = pass->pending.added = in_splits(pass, pass->space->added, matrix, most_splits);
+        pass->pending.added_is_bf16 = pass->counts.rows > F32_ROWS && product.output.splits == 1;
+        product.kind = pass->pending.added_is_bf16 ? OUTPUT_BF16 : OUTPUT_STORE;
     }
     return product;
 }
 
 static Projected projected(const Pass *pass) {
-    return (Projected){pass->space->projection.values, pass->space->projection.stride,
-                       pass->counts.rows > F32_PROJECTION_ROWS};
+    return (Projected){pass->space->projection.values, pass->space->projection.stride, pass->counts.rows > F32_ROWS};
 }
 
 GdnJob pass_gdn_job(const Pass *pass, const DeviceLayer *weights, int index) {

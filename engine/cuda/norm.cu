@@ -4,9 +4,10 @@
 constexpr int NORM_THREADS = 512;
 
 static __device__ float4 sum_of_outputs(const NormJob &job, size_t row, int column) {
-    float4 sum = splat(0);
+    const Half *halves = reinterpret_cast<const Half *>(job.added.values) + row * job.added.stride + column;
+    float4 sum = job.added_is_bf16 ? unpack_wide_four(at<uint2>(halves)) : splat(0);
 #pragma unroll 4
-    for (int split = 0; split < job.added.splits; split++)
+    for (int split = job.added_is_bf16; split < job.added.splits; split++)
         sum = sum + at<float4>(job.added.values + split * job.added.split_floats + row * job.added.stride + column);
     if (!job.expert_outputs)
         return sum;

@@ -62,7 +62,8 @@ CALL(cudaMemGetInfo, (size_t * unused, size_t *total), *unused = *total = MEMORY
 
 CALL(cudaMalloc, (void **bytes, size_t size), *bytes = aligned_alloc(256, (size + 255) / 256 * 256))
 CALL(cudaMallocHost, (void **bytes, size_t size), cudaMalloc(bytes, size))
-CALL(cudaHostAlloc, (void **bytes, size_t size, unsigned), cudaMalloc(bytes, size))
+CALL(cudaHostRegister, (void *, size_t, unsigned), )
+CALL(cudaHostUnregister, (void *), )
 CALL(cudaFree, (void *bytes), free(bytes))
 CALL(cudaFreeHost, (void *bytes), free(bytes))
 CALL(cudaMemsetAsync, (void *to, int value, size_t size, cudaStream_t),

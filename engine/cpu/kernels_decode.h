@@ -81,28 +81,22 @@ INLINE void unpack_span(TensorType type, const uint8_t *stored, Span *span) {
         unpack_mxfp4(stored, span);
 }
 
-// One group of the span at `stored`, which unpack_span() has been given.
-INLINE void decode_group(TensorType type, const uint8_t *stored, const Span *span, size_t group,
-                         Vector out[GROUP_VECTORS]) {
+// Vector number `v` of a group of the span at `stored`, which unpack_span() has been given.
+INLINE Vector decode(TensorType type, const uint8_t *stored, const Span *span, size_t group, size_t v) {
     const uint8_t *block = stored + quant_bytes(type, group * QUANT_GROUP);
-    UNROLLED (v, GROUP_VECTORS) {
-        size_t at = group * QUANT_GROUP + v * LANES;
-        if (type == TYPE_F32) {
-            out[v] = load(block + v * sizeof(Vector));
-        } else if (type == TYPE_F16) {
-            out[v] = load_halves(block + v * sizeof(Shorts));
-        } else if (type == TYPE_BF16) {
-            Shorts upper;
-            memcpy(&upper, block + v * sizeof upper, sizeof upper);
-            out[v] = (Vector)(__builtin_convertvector(upper, Naturals) << 16);
-        } else if (type == TYPE_Q8_0) {
-            out[v] = load_codes(block + 2 + v * LANES) * splat_half(block);
-        } else if (type == TYPE_Q4_K || type == TYPE_Q5_K) {
-            out[v] =
-                multiply_add(load_codes(span->codes + at), splat(span->scales[group]), splat(span->offsets[group]));
-        } else {
-            out[v] = load_codes(span->codes + at) *
-                     splat(span->scales[type == TYPE_Q6_K ? 2 * group + v * LANES / 16 : group]);
-        }
+    if (type == TYPE_F32)
+        return load(block + v * sizeof(Vector));
+    if (type == TYPE_F16)
+        return load_halves(block + v * sizeof(Shorts));
+    if (type == TYPE_BF16) {
+        Shorts upper;
+        memcpy(&upper, block + v * sizeof upper, sizeof upper);
+        return (Vector)(__builtin_convertvector(upper, Naturals) << 16);
     }
+    if (type == TYPE_Q8_0)
+        return load_codes(block + 2 + v * LANES) * splat_half(block);
+    Vector codes = load_codes(span->codes + group * QUANT_GROUP + v * LANES);
+    if (type == TYPE_Q4_K || type == TYPE_Q5_K)
+        return multiply_add(codes, splat(span->scales[group]), splat(span->offsets[group]));
+    return codes * splat(span->scales[type == TYPE_Q6_K ? 2 * group + v * LANES / 16 : group]);
 }

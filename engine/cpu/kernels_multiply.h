@@ -51,16 +51,21 @@ INLINE void multiply_tile(const Product *product, const float *tile, size_t tile
     }
 }
 
-// The span at column `at` of a row. The last row stands in for those past the end. The same span of the next tile is
-// fetched meanwhile: rows are too short for the processor to see it coming.
+// The span at column `at` of a row. The last row stands in for those past the end.
 INLINE const uint8_t *open_span(TensorType type, const Product *product, int row, size_t at, Span *span) {
-    size_t row_bytes = quant_bytes(type, (size_t)product->columns);
-    const uint8_t *stored =
-        product->weights + (size_t)(row < product->rows ? row : product->rows - 1) * row_bytes + quant_bytes(type, at);
-    for (size_t line = 0; line < quant_bytes(type, SPAN); line += 64)
-        __builtin_prefetch(stored + TILE_ROWS * row_bytes + line);
+    size_t real_row = (size_t)(row < product->rows ? row : product->rows - 1);
+    const uint8_t *stored = product->weights + quant_bytes(type, real_row * (size_t)product->columns + at);
     unpack_span(type, stored, span);
     return stored;
+}
+
+// Rows are too short for the processor to see the next ones coming, and asking in bursts stalls it. So for each group
+// of a tile, as many bytes of the next tile are asked for, in the order in which they lie.
+INLINE void fetch_ahead(TensorType type, const Product *product, int first, size_t at, size_t group) {
+    size_t pace = quant_bytes(type, SPAN) * TILE_ROWS / SPAN_GROUPS;
+    size_t start = quant_bytes(type, (size_t)(first + TILE_ROWS) * (size_t)product->columns + at * TILE_ROWS);
+    UNROLLED (line, (pace + 63) / 64)
+        __builtin_prefetch(product->weights + start + group * pace + line * 64, 0, 2);
 }
 
 INLINE size_t chunk_end(const Product *product, size_t start) {
@@ -72,14 +77,13 @@ INLINE void add_span(TensorType type, const Product *product, int first, size_t 
     const uint8_t *stored[TILE_ROWS];
     UNROLLED (row, TILE_ROWS)
         stored[row] = open_span(type, product, first + (int)row, at, &spans[row]);
-    for (size_t group = 0; group < SPAN_GROUPS; group++)
-        UNROLLED (row, TILE_ROWS) {
-            Vector weights[GROUP_VECTORS];
-            decode_group(type, stored[row], &spans[row], group, weights);
-            UNROLLED (v, GROUP_VECTORS)
-                sums[row] =
-                    multiply_add(weights[v], load(product->in + at + group * QUANT_GROUP + v * LANES), sums[row]);
-        }
+    for (size_t group = 0; group < SPAN_GROUPS; group++) {
+        fetch_ahead(type, product, first, at, group);
+        UNROLLED (v, GROUP_VECTORS)
+            UNROLLED (row, TILE_ROWS)
+                sums[row] = multiply_add(decode(type, stored[row], &spans[row], group, v),
+                                         load(product->in + at + group * QUANT_GROUP + v * LANES), sums[row]);
+    }
 }
 
 INLINE void multiply_one(TensorType type, const Product *product) {
@@ -103,8 +107,13 @@ INLINE void decode_span(TensorType type, const Product *product, int row, size_t
     Span span;
     const uint8_t *stored = open_span(type, product, row, at, &span);
     for (size_t group = 0; group < SPAN_GROUPS; group++) {
+        // Rows are read a chunk at a time, so here each asks for its own part of the next tile.
+        __builtin_prefetch(stored + quant_bytes(type, TILE_ROWS * (size_t)product->columns) +
+                               group * quant_bytes(type, SPAN) / SPAN_GROUPS,
+                           0, 2);
         Vector weights[GROUP_VECTORS];
-        decode_group(type, stored, &span, group, weights);
+        UNROLLED (v, GROUP_VECTORS)
+            weights[v] = decode(type, stored, &span, group, v);
         UNROLLED (v, GROUP_VECTORS)
             store(out + group * QUANT_GROUP + v * LANES, weights[v]);
     }

@@ -89,7 +89,7 @@ static const Variant variants[] = {
 typedef struct {
     StringList models, scenarios, modes;
     const char *source;
-    bool quick, cpu;
+    bool quick, cpu, help;
 } Settings;
 
 static const Option option_table[] = {
@@ -99,6 +99,7 @@ static const Option option_table[] = {
     {"mode", OPTION_LIST, OPTION_FIELD(Settings, modes), "kernels|free|bits", "only these comparisons"},
     {"quick", OPTION_FLAG, OPTION_FIELD(Settings, quick), NULL, "a small subset of whatever is not named"},
     {"cpu", OPTION_FLAG, OPTION_FIELD(Settings, cpu), NULL, "compare the CPU with itself, to try this program"},
+    {"help", OPTION_FLAG, OPTION_FIELD(Settings, help), NULL, "list the options, models and scenarios"},
     {0},
 };
 
@@ -239,9 +240,9 @@ static int print_usage(const OptionGroup *groups, const Error *error) {
 
 int main(int count, char **arguments) {
     static const OptionGroup groups[] = {{"Options", option_table, 0}, {0}};
-    Error error = {.message = "no model has that name"};
+    Error error = {.message = "Name the models to compare, or none for all."};
     Options *options = options_parse(groups, groups, count - 1, arguments + 1, &error);
-    bool parsed = options && options_apply(options, groups, &settings, &error);
+    bool parsed = options && options_apply(options, groups, &settings, &error) && !settings.help;
     if (parsed && settings.source)
         array_push(&chosen, (Variant){settings.source, settings.source, KV_Q8, FOR_WEIGHTS, ALL_MODES, 0.05,
                                       .drafts = MAX_DRAFTS});

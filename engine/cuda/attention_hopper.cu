@@ -5,12 +5,14 @@
 #include "engine/cuda/attention_prefill.cuh"
 #include "engine/cuda/ring.cuh"
 
-constexpr int PAIRS = ATTENTION_TILE_PAIRS, POSITIONS = ATTENTION_SPAN, STAGES = 5;
+constexpr int PAIRS = ATTENTION_TILE_PAIRS, STAGES = 5;
 constexpr int PANELS = HEAD_SIZE / 64, PANEL_BYTES = 64 * SharedTile<64>::ROW_BYTES, TILE_BYTES = PANELS * PANEL_BYTES;
 constexpr int QUERY_TILES = PAIRS / 64, ROW_BYTES = KvPiece<KV_F16>::ROW_BYTES;
 constexpr int SHARED_BYTES = (QUERY_TILES + STAGES) * TILE_BYTES + 2 * sizeof(SharedBarrier) + RING_BYTES;
 
 #ifdef HOPPER_KERNELS
+
+constexpr int POSITIONS = ATTENTION_SPAN;
 
 // A tile is 64 rows of a head, as four panels of 64 columns. The queries' tiles come first, then the stages.
 static __device__ uint8_t *tile_chunk(int tile, int row, int chunk) {

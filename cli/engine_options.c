@@ -10,7 +10,8 @@ const Option engine_options[] = {
     {"model", OPTION_STRING, FIELD(model), "MODEL",
      "a GGUF file, hf:OWNER/REPO[:FILE], or seeded:35b (27b, 4b, 0.8b) for seeded weights", .letter = 'm'},
     {"device", OPTION_STRING, FIELD(device), "cpu|cuda:N", "where it runs (default: cuda:0 if there is one, else cpu)"},
-    {"kv", OPTION_CHOICE, FIELD(options.kv_type), "f16|q8", "how attention's keys and values are kept", .preset = "q8"},
+    {"kv", OPTION_CHOICE, FIELD(options.kv_type), "f16|q8|q8q4", "how attention's keys and values are kept",
+     .preset = "q8"},
     {"ctx", OPTION_INTEGER, FIELD(options.context), "TOKENS",
      "the longest sequence (default: the model's, or what fits)", .min = 1},
     {"slots", OPTION_INTEGER, FIELD(options.slots), "N", "sequences that run at once (default: suits the device)",
@@ -60,5 +61,6 @@ Model *engine_options_open_model(EngineSettings *settings, Error *error) {
 }
 
 const char *kv_type_name(KvType type) {
-    return type == KV_F16 ? "f16" : "q8";
+    static const char *const names[] = {[KV_F16] = "f16", [KV_Q8] = "q8", [KV_Q8Q4] = "q8q4"};
+    return names[type];
 }

@@ -99,6 +99,7 @@ static void add_token(json_object *section, const Shape *shape, const Survey *su
     add_number(section, "state_bytes", state_bytes(shape, false));
     add_number(section, "f16_kv_bytes", kv_token_bytes(shape, KV_F16, false));
     add_number(section, "q8_kv_bytes", kv_token_bytes(shape, KV_Q8, false));
+    add_number(section, "q8q4_kv_bytes", kv_token_bytes(shape, KV_Q8Q4, false));
 }
 
 static void add_plan(json_object *section, int device, const EnginePlan *plan) {

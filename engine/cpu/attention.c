@@ -16,11 +16,15 @@ static uint8_t *kv_at(const Cpu *cpu, const StepItem *item, int position) {
            kv_layer_offset(&cpu->model->shape, plan->kv_type, cpu->layer->mixer_index);
 }
 
-static void store_q8_group(const float *values, uint8_t *codes, uint8_t *half) {
+static float largest_of_group(const float *values) {
     float largest = 0;
     for (int i = 0; i < QUANT_GROUP; i++)
         largest = fabsf(values[i]) > largest || isnan(values[i]) ? fabsf(values[i]) : largest;
-    half_store(half, largest / 127);
+    return largest;
+}
+
+static void store_q8_group(const float *values, uint8_t *codes, uint8_t *half) {
+    half_store(half, largest_of_group(values) / 127);
     float scale = half_at(half);
     for (int i = 0; i < QUANT_GROUP; i++) {
         float code = scale > 0 ? values[i] / scale : 0;
@@ -28,11 +32,20 @@ static void store_q8_group(const float *values, uint8_t *codes, uint8_t *half) {
     }
 }
 
-static void store_row(KvType type, const float *values, uint8_t *row) {
-    for (size_t i = 0; type == KV_F16 && i < HEAD_SIZE; i++)
+static void store_fp4_group(const float *values, uint8_t *codes, uint8_t *half) {
+    float scale = kv_fp4_scale(float_bits(largest_of_group(values)));
+    half_store(half, scale);
+    for (int i = 0; i < QUANT_GROUP; i += 2)
+        codes[i / 2] = (uint8_t)(kv_fp4_code(values[i], scale) | kv_fp4_code(values[i + 1], scale) << 4);
+}
+
+static void store_row(KvCoding coding, const float *values, uint8_t *row) {
+    for (size_t i = 0; coding == CODING_F16 && i < HEAD_SIZE; i++)
         half_store(row + 2 * i, values[i]);
-    for (size_t i = 0; type == KV_Q8 && i < HEAD_SIZE; i += QUANT_GROUP)
-        store_q8_group(values + i, row + i, row + HEAD_SIZE + i / QUANT_GROUP * 2);
+    for (size_t i = 0; coding == CODING_Q8 && i < HEAD_SIZE; i += QUANT_GROUP)
+        store_q8_group(values + i, row + i, row + kv_scale_offset(coding, i));
+    for (size_t i = 0; coding == CODING_FP4 && i < HEAD_SIZE; i += QUANT_GROUP)
+        store_fp4_group(values + i, row + i / 2, row + kv_scale_offset(coding, i));
 }
 
 typedef struct {
@@ -67,13 +80,14 @@ static Rotation rotation_of(const Cpu *cpu, size_t row) {
 static void store_kv(const Cpu *cpu, size_t row, const float *in, const Rotation *rotation) {
     const StepItem *item = cpu->rows[row].item;
     KvType type = cpu->engine.plan.kv_type;
-    size_t kv_heads = (size_t)cpu->model->shape.kv_heads;
+    int kv_heads = cpu->model->shape.kv_heads;
     uint8_t *stored = kv_at(cpu, item, item->position + cpu->rows[row].index);
-    for (size_t head = 0; head < kv_heads; head++) {
+    for (int head = 0; head < kv_heads; head++, in += HEAD_SIZE) {
         float key[HEAD_SIZE];
-        norm_and_rotate(cpu, in + head * HEAD_SIZE, &cpu->layer->attention.k_norm, rotation, key);
-        store_row(type, key, stored + head * kv_row_bytes(type));
-        store_row(type, in + (kv_heads + head) * HEAD_SIZE, stored + (kv_heads + head) * kv_row_bytes(type));
+        norm_and_rotate(cpu, in, &cpu->layer->attention.k_norm, rotation, key);
+        store_row(KEY_CODING(type), key, stored + kv_row_offset(type, kv_heads, head));
+        store_row(VALUE_CODING(type), in + (size_t)kv_heads * HEAD_SIZE,
+                  stored + kv_row_offset(type, kv_heads, kv_heads + head));
     }
 }
 
@@ -126,8 +140,9 @@ static void attend_heads(const Cpu *cpu, size_t row, size_t kv_head, int first, 
     KvTile tile = {.type = cpu->engine.plan.kv_type, .stride = cpu->engine.plan.token_bytes};
     const float *queries = queries_at(cpu, row, kv_head) + (size_t)first * HEAD_SIZE;
     for (int length = position + (end - 1) / group + 1; tile.position < length; tile.position += KV_TILE) {
-        tile.keys = kv_at(cpu, item, tile.position) + kv_head * kv_row_bytes(tile.type);
-        tile.values = tile.keys + (size_t)shape->kv_heads * kv_row_bytes(tile.type);
+        const uint8_t *stored = kv_at(cpu, item, tile.position);
+        tile.keys = stored + kv_row_offset(tile.type, shape->kv_heads, (int)kv_head);
+        tile.values = stored + kv_row_offset(tile.type, shape->kv_heads, shape->kv_heads + (int)kv_head);
         tile.count = MIN(length - tile.position, KV_TILE);
         cpu->kernels->attend(&tile, queries, heads + first, end - first, scratch);
     }

@@ -68,15 +68,37 @@ INLINE Vector sigmoid(Vector x) {
 #include "engine/cpu/kernels_decode.h"
 #include "engine/cpu/kernels_multiply.h"
 
-TARGET static void decode_kv(KvType type, const uint8_t *row, size_t stride, int count, float *out) {
-    for (int position = 0; position < count; position++, row += stride, out += HEAD_SIZE)
-        for (size_t at = 0; at < HEAD_SIZE; at += QUANT_GROUP) {
-            Vector scale = type == KV_F16 ? splat(1) : splat_half(row + HEAD_SIZE + at / QUANT_GROUP * 2);
-            UNROLLED (v, GROUP_VECTORS) {
-                size_t i = at + v * LANES;
-                store(out + i, type == KV_F16 ? load_halves(row + 2 * i) : load_codes(row + i) * scale);
-            }
+INLINE void decode_fp4_row(const uint8_t *row, float *out) {
+    int8_t codes[HEAD_SIZE];
+    for (size_t at = 0; at < HEAD_SIZE; at += QUANT_GROUP) {
+        Sixteen nibbles;
+        memcpy(&nibbles, row + at / 2, sizeof nibbles);
+        Sixteen low = nibbles & 15, high = nibbles >> 4;
+        Sixteen early = __builtin_shufflevector(low, high, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+        Sixteen late = __builtin_shufflevector(low, high, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31);
+        look_up(doubled_e2m1, &early, codes + at);
+        look_up(doubled_e2m1, &late, codes + at + 16);
+    }
+    for (size_t at = 0; at < HEAD_SIZE; at += QUANT_GROUP)
+        scale_codes(codes + at, QUANT_GROUP, splat_half(row + kv_scale_offset(CODING_FP4, at)) * splat(0.5f), out + at);
+}
+
+INLINE void decode_row(bool is_f16, const uint8_t *row, float *out) {
+    for (size_t at = 0; at < HEAD_SIZE; at += QUANT_GROUP) {
+        Vector scale = is_f16 ? splat(1) : splat_half(row + kv_scale_offset(CODING_Q8, at));
+        UNROLLED (v, GROUP_VECTORS) {
+            size_t i = at + v * LANES;
+            store(out + i, is_f16 ? load_halves(row + 2 * i) : load_codes(row + i) * scale);
         }
+    }
+}
+
+TARGET static void decode_kv(KvCoding coding, const uint8_t *row, size_t stride, int count, float *out) {
+    for (int position = 0; position < count; position++, row += stride, out += HEAD_SIZE)
+        if (coding == CODING_FP4)
+            decode_fp4_row(row, out);
+        else
+            decode_row(coding == CODING_F16, row, out);
 }
 
 // Turns a tile's scores into weights, and returns the factor that brings the earlier tiles to the same scale.
@@ -114,12 +136,12 @@ INLINE void add_values(Attention *head, float *scores, const float *values, int 
 
 TARGET static void attend(const KvTile *tile, const float *queries, Attention *heads, int count, float *scratch) {
     float *decoded = scratch, *scores = scratch + (size_t)KV_TILE * HEAD_SIZE;
-    decode_kv(tile->type, tile->keys, tile->stride, tile->count, decoded);
+    decode_kv(KEY_CODING(tile->type), tile->keys, tile->stride, tile->count, decoded);
     for (size_t first = 0; first < (size_t)tile->count; first += TILE_ROWS) {
         Product keys = {.rows = TILE_ROWS, .count = count, .in_stride = HEAD_SIZE, .out_stride = KV_TILE};
         multiply_tile(&keys, decoded + first * HEAD_SIZE, HEAD_SIZE, HEAD_SIZE, queries, scores + first, false);
     }
-    decode_kv(tile->type, tile->values, tile->stride, tile->count, decoded);
+    decode_kv(VALUE_CODING(tile->type), tile->values, tile->stride, tile->count, decoded);
     for (int head = 0; head < count; head++, scores += KV_TILE) {
         int visible = heads[head].length - tile->position;
         if (visible > 0)

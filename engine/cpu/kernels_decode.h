@@ -59,15 +59,16 @@ INLINE void unpack_q6_k(const uint8_t *block, Span *span) {
         }
 }
 
+static const int8_t doubled_e2m1[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+
 INLINE void unpack_mxfp4(const uint8_t *blocks, Span *span) {
-    static const int8_t values[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
     UNROLLED (j, SPAN_GROUPS) {
         const uint8_t *block = blocks + quant_bytes(TYPE_MXFP4, j * QUANT_GROUP);
         Sixteen nibbles;
         memcpy(&nibbles, block + 1, sizeof nibbles);
         Sixteen low = nibbles & 15, high = nibbles >> 4;
-        look_up(values, &low, span->codes + j * QUANT_GROUP);
-        look_up(values, &high, span->codes + j * QUANT_GROUP + 16);
+        look_up(doubled_e2m1, &low, span->codes + j * QUANT_GROUP);
+        look_up(doubled_e2m1, &high, span->codes + j * QUANT_GROUP + 16);
         span->scales[j] = quant_mxfp4_scale(block[0]);
     }
 }

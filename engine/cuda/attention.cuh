@@ -6,20 +6,20 @@
 constexpr float SCORE_SCALE = LOG2_E / 16; // scores are kept in bits
 constexpr float NO_SCORE = -1e30f;         // the largest score before any is seen: finite, so that differences are
 
-// The keys of one head at a position. Its values are kv_heads rows further on.
+// The keys of one head at a position. Its values are values_offset() further on.
 __device__ inline uint8_t *kv_row(const AttentionJob &job, int table, int position, int head) {
     int entry = table + position / BLOCK_TOKENS;
     size_t token =
         (size_t)(job.tables ? job.tables[entry] : entry - job.first_entry) * BLOCK_TOKENS + position % BLOCK_TOKENS;
-    return job.kv + token * job.token_bytes + head * kv_row_bytes(job.kv_type);
+    return job.kv + token * job.token_bytes + head * kv_row_bytes(KEY_CODING(job.kv_type));
 }
 
 // Sixteen values of a KV row.
-template <KvType TYPE>
+template <KvCoding CODING>
 struct KvPiece;
 
 template <>
-struct KvPiece<KV_F16> {
+struct KvPiece<CODING_F16> {
     static constexpr int ROW_BYTES = HEAD_SIZE * 2;
     uint4 halves[2];
 
@@ -33,7 +33,7 @@ struct KvPiece<KV_F16> {
 };
 
 template <>
-struct KvPiece<KV_Q8> {
+struct KvPiece<CODING_Q8> {
     static constexpr int ROW_BYTES = HEAD_SIZE + HEAD_SIZE / QUANT_GROUP * 2;
     uint4 codes;
     uint32_t scale;
@@ -49,6 +49,41 @@ struct KvPiece<KV_Q8> {
 
     __device__ uint4 eight(int i) const { return {pair(4 * i), pair(4 * i + 1), pair(4 * i + 2), pair(4 * i + 3)}; }
 };
+
+template <>
+struct KvPiece<CODING_FP4> {
+    static constexpr int ROW_BYTES = HEAD_SIZE / 2 + HEAD_SIZE / QUANT_GROUP * 2;
+    uint2 codes;
+    uint32_t scale;
+
+    __device__ void load(const uint8_t *row, int index) {
+        codes = at<uint2>(row + index * 8);
+        scale = at<Half>(row + HEAD_SIZE / 2 + index / 2 * 2);
+    }
+
+    // As a half, an E2M1 value has only a high byte. Those of four codes are looked up at once, for two pairs.
+    __device__ uint32_t pair(int i) const {
+        uint32_t word = (&codes.x)[i / 4];
+        bool is_late = i / 2 % 2;
+        uint32_t sizes = __byte_perm(0x3e3c3800, 0x46444240, (word & 0x77777777) >> (is_late ? 16 : 0));
+        uint32_t bytes = mask_or(__byte_perm(word << 4, word, is_late ? 0x7362 : 0x5140), 0x80808080, sizes);
+        return pair_mul(__byte_perm(bytes, 0, i % 2 ? 0x3424 : 0x1404), pair_spread(scale, 0));
+    }
+
+    __device__ uint4 eight(int i) const { return {pair(4 * i), pair(4 * i + 1), pair(4 * i + 2), pair(4 * i + 3)}; }
+};
+
+template <KvType TYPE>
+using KeyPiece = KvPiece<KEY_CODING(TYPE)>;
+template <KvType TYPE>
+using ValuePiece = KvPiece<VALUE_CODING(TYPE)>;
+
+// From a head's keys to its values.
+template <KvType TYPE>
+__device__ inline int values_offset(const AttentionJob &job, int head) {
+    constexpr int KEY_BYTES = KeyPiece<TYPE>::ROW_BYTES;
+    return job.kv_heads * KEY_BYTES - head * (KEY_BYTES - ValuePiece<TYPE>::ROW_BYTES);
+}
 
 template <int COUNT>
 __device__ inline float4 load_gate(const AttentionJob &job, size_t row, int head, int column) {

@@ -8,14 +8,13 @@ constexpr int WARPS = ATTENTION_SPAN / 16, THREADS = WARPS * WARP, HEADS = 8;
 
 template <KvType TYPE>
 struct DecodeWarp {
-    using Piece = KvPiece<TYPE>;
     const AttentionJob &job;
     const AttentionWork &work;
     int kv_head;
-    uint32_t queries[4][8];      // of head g: pieces t, t + 4, ...
-    Piece keys[2][4];            // at positions g and g + 8: the same pieces
-    Piece values[4][2];          // at positions 2t, 2t + 1, 2t + 8, 2t + 9: pieces g and g + 8
-    float outputs[2][8][4] = {}; // channels 2j and 2j + 1 of those pieces, for heads 2t and 2t + 1
+    uint32_t queries[4][8];        // of head g: pieces t, t + 4, ...
+    KeyPiece<TYPE> keys[2][4];     // at positions g and g + 8: the same pieces
+    ValuePiece<TYPE> values[4][2]; // at positions 2t, 2t + 1, 2t + 8, 2t + 9: pieces g and g + 8
+    float outputs[2][8][4] = {};   // channels 2j and 2j + 1 of those pieces, for heads 2t and 2t + 1
     float largest[2] = {NO_SCORE, NO_SCORE}, sums[2] = {};
 
     // Sixteen positions never straddle blocks. Those past the end repeat the last.
@@ -30,7 +29,7 @@ struct DecodeWarp {
     }
 
     __device__ void load_values(const uint8_t *rows, int first) {
-        rows += job.kv_heads * Piece::ROW_BYTES;
+        rows += values_offset<TYPE>(job, kv_head);
 #pragma unroll
         for (int i = 0; i < 8; i++)
             values[i / 2][i % 2].load(row(rows, first, lane_index() % 4 * 2 + i / 2 % 2 + i / 4 * 8),
@@ -51,7 +50,7 @@ struct DecodeWarp {
         float parts[4][4] = {};
 #pragma unroll
         for (int i = 0; i < 16; i++) {
-            const Piece &upper = keys[0][i % 4], &lower = keys[1][i % 4];
+            const KeyPiece<TYPE> &upper = keys[0][i % 4], &lower = keys[1][i % 4];
             int pair = i / 4 * 2;
             mma(parts[i % 4], {upper.pair(pair), lower.pair(pair), upper.pair(pair + 1), lower.pair(pair + 1)},
                 queries[i % 4][pair], queries[i % 4][pair + 1]);
@@ -163,6 +162,8 @@ void launch_attention_decode(const Queue *queue, const AttentionJob *job, int wo
     dim3 grid(job->kv_heads * divide_up(job->query_heads / job->kv_heads, HEADS), work_count);
     if (job->kv_type == KV_F16)
         launch<attention_decode<KV_F16>>(queue, grid, THREADS, 0, *job);
-    else
+    else if (job->kv_type == KV_Q8)
         launch<attention_decode<KV_Q8>>(queue, grid, THREADS, 0, *job);
+    else
+        launch<attention_decode<KV_Q8Q4>>(queue, grid, THREADS, 0, *job);
 }

@@ -7,7 +7,7 @@
 
 constexpr int PAIRS = ATTENTION_TILE_PAIRS, STAGES = 5;
 constexpr int PANELS = HEAD_SIZE / 64, PANEL_BYTES = 64 * SharedTile<64>::ROW_BYTES, TILE_BYTES = PANELS * PANEL_BYTES;
-constexpr int QUERY_TILES = PAIRS / 64, ROW_BYTES = KvPiece<KV_F16>::ROW_BYTES;
+constexpr int QUERY_TILES = PAIRS / 64, ROW_BYTES = KvPiece<CODING_F16>::ROW_BYTES;
 constexpr int SHARED_BYTES = (QUERY_TILES + STAGES) * TILE_BYTES + 2 * sizeof(SharedBarrier) + RING_BYTES;
 
 #ifdef HOPPER_KERNELS
@@ -152,6 +152,7 @@ struct UnpackJob {
 };
 
 // Bound by memory. What lies past a sequence's end in its last block is copied too, and never read.
+template <KvType TYPE>
 static __global__ void __launch_bounds__(UNPACK_THREADS) attention_unpack(KERNEL_JOB(UnpackJob) job) {
     constexpr int PIECES = HEAD_SIZE / 16;
     static_assert(UNPACK_THREADS == UNPACK_TOKENS * PIECES);
@@ -160,14 +161,14 @@ static __global__ void __launch_bounds__(UNPACK_THREADS) attention_unpack(KERNEL
     const uint8_t *from = kv_row(job.from, job.to.first_entry, position, 0);
     auto *to = reinterpret_cast<uint4 *>(kv_row(job.to, job.to.first_entry, position, 0)) + 2 * index;
     await_earlier_kernels();
-    for (int head = 0; head < 2 * job.from.kv_heads; head += 2) {
-        KvPiece<KV_Q8> pieces[2];
+    for (int head = 0; head < job.from.kv_heads; head++, from += KeyPiece<TYPE>::ROW_BYTES, to += 2 * PIECES) {
+        KeyPiece<TYPE> keys;
+        ValuePiece<TYPE> values;
+        keys.load(from, index);
+        values.load(from + values_offset<TYPE>(job.from, head), index);
 #pragma unroll
         for (int i = 0; i < 2; i++)
-            pieces[i].load(from + (head + i) * KvPiece<KV_Q8>::ROW_BYTES, index);
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-            to[(head + i / 2) * 2 * PIECES + i % 2] = pieces[i / 2].eight(i % 2);
+            to[i] = keys.eight(i), to[job.from.kv_heads * 2 * PIECES + i] = values.eight(i);
     }
 }
 
@@ -175,6 +176,10 @@ AttentionJob launch_attention_unpack(const Queue *queue, const AttentionJob *job
     AttentionJob to = *job;
     to.kv_type = KV_F16, to.kv = copy, to.token_bytes = (size_t)2 * job->kv_heads * ROW_BYTES;
     to.tables = nullptr, to.first_entry = first;
-    launch<attention_unpack>(queue, count * BLOCK_TOKENS / UNPACK_TOKENS, UNPACK_THREADS, 0, UnpackJob{*job, to});
+    int grid = count * BLOCK_TOKENS / UNPACK_TOKENS;
+    if (job->kv_type == KV_Q8)
+        launch<attention_unpack<KV_Q8>>(queue, grid, UNPACK_THREADS, 0, UnpackJob{*job, to});
+    else
+        launch<attention_unpack<KV_Q8Q4>>(queue, grid, UNPACK_THREADS, 0, UnpackJob{*job, to});
     return to;
 }

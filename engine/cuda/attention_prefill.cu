@@ -8,10 +8,10 @@ constexpr int PAIRS = ATTENTION_TILE_PAIRS, THREADS = PAIRS / 16 * WARP, POSITIO
 using Tile = SharedTile<HEAD_SIZE>;
 constexpr int SHARED_BYTES = (PAIRS + 2 * POSITIONS) * Tile::ROW_BYTES;
 
-template <KvType TYPE>
+template <class Piece>
 struct TileLoader {
     static constexpr int PIECES = HEAD_SIZE / 16, EACH = POSITIONS * PIECES / THREADS;
-    KvPiece<TYPE> pieces[EACH];
+    Piece pieces[EACH];
 
     // `rows` is that of position `first`. Positions past the end repeat the last.
     __device__ void load(const AttentionJob &job, const uint8_t *rows, int first, int end) {
@@ -75,7 +75,7 @@ static __global__ void __launch_bounds__(THREADS) attention_prefill(KERNEL_JOB(A
     const AttentionWork &work = pairs.work;
     Tile queries = {dynamic_shared()}, keys = {queries.bytes + PAIRS * Tile::ROW_BYTES};
     Tile values = {keys.bytes + POSITIONS * Tile::ROW_BYTES};
-    int own_pair = warp_index() * 16 + lane_index() / 4, values_offset = job.kv_heads * KvPiece<TYPE>::ROW_BYTES;
+    int own_pair = warp_index() * 16 + lane_index() / 4, to_values = values_offset<TYPE>(job, pairs.kv_head);
     PrefillWarp warp;
     warp.ends[0] = pairs.end_of(own_pair), warp.ends[1] = pairs.end_of(own_pair + 8);
     const uint8_t *rows = kv_row(job, work.table, work.begin, pairs.kv_head);
@@ -85,9 +85,10 @@ static __global__ void __launch_bounds__(THREADS) attention_prefill(KERNEL_JOB(A
         copy_async(queries.chunk(i / Tile::CHUNKS, i % Tile::CHUNKS),
                    pairs.query(i / Tile::CHUNKS) + i % Tile::CHUNKS * 8);
     commit_copies();
-    TileLoader<TYPE> next_keys, next_values;
+    TileLoader<KeyPiece<TYPE>> next_keys;
+    TileLoader<ValuePiece<TYPE>> next_values;
     next_keys.load(job, rows, work.begin, work.end);
-    next_values.load(job, rows + values_offset, work.begin, work.end);
+    next_values.load(job, rows + to_values, work.begin, work.end);
     await_copies<0>();
     for (int first = work.begin; first < work.end; first += POSITIONS) {
         int next = min(first + POSITIONS, work.end - 1);
@@ -98,7 +99,7 @@ static __global__ void __launch_bounds__(THREADS) attention_prefill(KERNEL_JOB(A
         warp.score(queries, keys);
         next_values.store(values);
         __syncthreads();
-        next_values.load(job, rows + values_offset, next, work.end);
+        next_values.load(job, rows + to_values, next, work.end);
         warp.accumulate(values, first);
     }
     pairs.write(own_pair, warp.outputs, warp.largest, warp.sums);
@@ -108,6 +109,8 @@ void launch_attention_prefill(const Queue *queue, const AttentionJob *job, int w
     dim3 grid(job->kv_heads, work_count);
     if (job->kv_type == KV_F16)
         launch<attention_prefill<KV_F16>>(queue, grid, THREADS, SHARED_BYTES, *job);
-    else
+    else if (job->kv_type == KV_Q8)
         launch<attention_prefill<KV_Q8>>(queue, grid, THREADS, SHARED_BYTES, *job);
+    else
+        launch<attention_prefill<KV_Q8Q4>>(queue, grid, THREADS, SHARED_BYTES, *job);
 }

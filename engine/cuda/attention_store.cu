@@ -2,7 +2,7 @@
 // the pieces of a row whose keys were shared out among blocks. Both are bound by memory, or for few rows by latency.
 #include "engine/cuda/attention.cuh"
 
-constexpr int STORE_WARPS = 4, EACH = HEAD_SIZE / WARP;
+constexpr int STORE_WARPS = 4, EACH = HEAD_SIZE / WARP, GROUP_LANES = QUANT_GROUP / EACH;
 
 static __device__ void norm_and_rotate(float (&values)[EACH], const float (&weights)[EACH], const float *rotations,
                                        float epsilon) {
@@ -27,15 +27,24 @@ static __device__ void store_halves(void *row, const float (&v)[EACH]) {
                                                pack_pair(v[6], v[7])};
 }
 
-static __device__ void store_codes(uint8_t *row, const float (&values)[EACH]) {
-    constexpr int GROUP_LANES = QUANT_GROUP / EACH;
-    uint32_t largest = 0, codes[2] = {}; // magnitudes compare as integers, which puts a NaN on top
+// A float's bits: magnitudes compare as integers, which puts a NaN on top.
+static __device__ uint32_t largest_of_group(const float (&values)[EACH]) {
+    uint32_t largest = 0;
 #pragma unroll
     for (float value : values)
         largest = max(largest, __float_as_uint(fabsf(value)));
     for (int bit = 1; bit < GROUP_LANES; bit *= 2)
         largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, bit));
-    uint32_t half = pack_pair(__uint_as_float(largest) / 127, 0);
+    return largest;
+}
+
+static __device__ void store_scale(uint8_t *row, KvCoding coding, uint32_t half) {
+    if (lane_index() % GROUP_LANES == 0)
+        at<Half>(row + kv_scale_offset(coding, lane_index() * EACH)) = (Half)half;
+}
+
+static __device__ void store_q8(uint8_t *row, const float (&values)[EACH]) {
+    uint32_t half = pack_pair(__uint_as_float(largest_of_group(values)) / 127, 0), codes[2] = {};
     float scale = unpack_pair(half).x;
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
@@ -43,8 +52,17 @@ static __device__ void store_codes(uint8_t *row, const float (&values)[EACH]) {
         codes[i / 4] |= (uint32_t)(code & 255) << i % 4 * 8;
     }
     at<uint2>(row + lane_index() * EACH) = {codes[0], codes[1]};
-    if (lane_index() % GROUP_LANES == 0)
-        at<Half>(row + HEAD_SIZE + lane_index() / GROUP_LANES * 2) = (Half)half;
+    store_scale(row, CODING_Q8, half);
+}
+
+static __device__ void store_fp4(uint8_t *row, const float (&values)[EACH]) {
+    float scale = kv_fp4_scale(largest_of_group(values));
+    uint32_t codes = 0;
+#pragma unroll
+    for (int i = 0; i < EACH; i++)
+        codes |= kv_fp4_code(values[i], scale) << i * 4;
+    at<uint32_t>(row + lane_index() * EACH / 2) = codes;
+    store_scale(row, CODING_FP4, pack_pair(scale, 0));
 }
 
 static __device__ void load_own(float (&values)[EACH], const Projected &from, size_t row, int column) {
@@ -61,7 +79,9 @@ static __global__ void __launch_bounds__(STORE_WARPS *WARP) attention_store(KERN
     alignas(16) float values[EACH];
     alignas(16) float weights[EACH];
     load_own(weights, {kv_head < 0 ? job.q_norm : job.k_norm}, 0, 0);
-    uint8_t *stored = kv_row(job, row.table, row.position, max(kv_head, 0));
+    uint8_t *stored =
+        kv_row(job, row.table, row.position, 0) + kv_row_offset(job.kv_type, job.kv_heads, max(kv_head, 0));
+    KvCoding coding = kv_head < job.kv_heads ? KEY_CODING(job.kv_type) : VALUE_CODING(job.kv_type);
     await_earlier_kernels();
     if (kv_head >= 2 * job.kv_heads)
         return;
@@ -70,10 +90,12 @@ static __global__ void __launch_bounds__(STORE_WARPS *WARP) attention_store(KERN
         norm_and_rotate(values, weights, job.rotations + index * ROTARY_SIZE, job.epsilon);
     if (kv_head < 0)
         store_halves(job.queries + head_index(job, index, head) * HEAD_SIZE, values);
-    else if (job.kv_type == KV_F16)
+    else if (coding == CODING_F16)
         store_halves(stored, values);
+    else if (coding == CODING_Q8)
+        store_q8(stored, values);
     else
-        store_codes(stored, values);
+        store_fp4(stored, values);
 }
 
 void launch_attention_store(const Queue *queue, const AttentionJob *job, int rows) {

@@ -21,6 +21,7 @@ def test_the_seeded_35b_has_the_real_files_tensors(cluster: Cluster) -> None:
     assert (report["model"]["weight_bytes"], report["model"]["mtp_bytes"]) == (22_171_582_976, 512_079_872)
     token = report["per_token"]
     assert (token["state_bytes"], token["f16_kv_bytes"]) == (62_914_560 + 2_949_120, 20_480)
+    assert (token["q8_kv_bytes"], token["q8q4_kv_bytes"]) == (10_880, 8_320)
     assert token["shared_weight_bytes"] + token["expert_bytes"] + token["head_bytes"] == pytest.approx(2.73e9, rel=0.01)
     assert report["memory_plan"]["total_bytes"] <= 8 << 30
 

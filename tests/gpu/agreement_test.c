@@ -63,8 +63,10 @@ typedef struct {
 static const Variant variants[] = {
     {"tiny", TINY_MODEL_PATH, KV_Q8, 0, ALL_MODES, 0.005, .sampler_rounds = 24, .is_quick = true},
     {"tiny-f16", TINY_MODEL_PATH, KV_F16, 0, ALL_MODES, 0.005, .is_quick = true},
+    {"tiny-q8q4", TINY_MODEL_PATH, KV_Q8Q4, 0, ALL_MODES, 0.005},
     {"35b", REAL_WIDTHS, KV_Q8, 0, ALL_MODES, 0.005},
     {"35b-f16", REAL_WIDTHS ",experts=32,vocabulary=4096", KV_F16, FOR_KV, ALL_MODES, 0.005},
+    {"35b-q8q4", REAL_WIDTHS ",experts=32,vocabulary=4096", KV_Q8Q4, FOR_KV, ALL_MODES, 0.005},
     {"dense", DENSE, KV_Q8, 0, ALL_MODES, 0.005, .sampler_rounds = 8, .is_quick = true},
     {"tiny-mtp", TINY_MODEL_PATH, KV_Q8, 0, ALL_MODES, 0.005, .is_quick = true, .drafts = MAX_DRAFTS},
     {"35b-mtp", REAL_WIDTHS ",mtp=1,experts=32,vocabulary=4096", KV_Q8, FOR_QUICK, ALL_MODES, 0.005,

@@ -1,8 +1,10 @@
 #include "tests/gpu/compare.h"
 
 #include "common/memory.h"
+#include "engine/model/half.h"
 #include "engine/ranking.h"
 #include "tests/unit/rig.h"
+#include "tests/unit/stored_kv.h"
 
 #include <stdio.h>
 
@@ -35,8 +37,21 @@ static void set_place(const Trial *trial, const char *what, int number) {
              trial->mode, trial->step, what, number);
 }
 
+// A card may hold projections as halves, and that rounding can tip a 4-bit code to its far-off neighbour. Given halves,
+// both back ends must store the same codes, and their attention is judged on the same KV.
+static void round_to_halves(float *values, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        uint8_t half[2];
+        half_store(half, values[i]);
+        values[i] = half_at(half);
+    }
+}
+
 static void record(void *context, int layer, Tap tap, float *values, int rows, int columns) {
     const Trial *trial = context;
+    if (tap == TAP_PROJECTION && trial->pair->model->layers[layer].is_attention &&
+        engine_plan(trial->pair->reference)->kv_type == KV_Q8Q4)
+        round_to_halves(values, (size_t)rows * columns);
     trial->recording->taps[layer][tap] =
         (Recorded){memory_copy(values, (size_t)rows * columns, sizeof(float)), rows, columns};
 }
@@ -115,13 +130,14 @@ static void idle(void *context, int layer, Tap tap, float *values, int rows, int
     (void)context, (void)layer, (void)tap, (void)values, (void)rows, (void)columns;
 }
 
-static float *decode_kv(KvType type, const uint8_t *bytes, size_t rows) {
+static float *decode_kv(KvType type, int kv_heads, const uint8_t *bytes, size_t rows) {
     float *values = memory_alloc(rows * HEAD_SIZE, sizeof(float));
-    for (size_t row = 0; row < rows; row++, bytes += kv_row_bytes(type))
+    for (size_t row = 0; row < rows; row++) {
+        KvCoding coding = stored_coding(type, kv_heads, row);
         for (size_t i = 0; i < HEAD_SIZE; i++)
-            values[row * HEAD_SIZE + i] =
-                type == KV_F16 ? half_at(bytes + 2 * i)
-                               : (float)(int8_t)bytes[i] * half_at(bytes + HEAD_SIZE + i / QUANT_GROUP * 2);
+            values[row * HEAD_SIZE + i] = stored_value(coding, bytes, i);
+        bytes += kv_row_bytes(coding);
+    }
     return values;
 }
 
@@ -140,14 +156,15 @@ static void judge_state(const Trial *trial, Score score, const float *actual, co
 static void judge_kv(const Trial *trial, const StepItem *item, const Result *actual, const Result *expected) {
     const EnginePlan *plan = engine_plan(trial->pair->subject);
     size_t old = (size_t)(item->position % BLOCK_TOKENS) * plan->token_bytes;
-    size_t rows = item->token_count * plan->token_bytes / kv_row_bytes(plan->kv_type);
+    const Shape *shape = &trial->pair->model->shape;
+    size_t rows =
+        item->token_count * plan->token_bytes / kv_layer_offset(shape, plan->kv_type, 1) * 2 * shape->kv_heads;
     if (memcmp(actual->kv, expected->kv, old) != 0)
         scores_fault(trial->scores, "the KV of earlier tokens changed");
-    float *got = decode_kv(plan->kv_type, actual->kv + old, rows),
-          *wanted = decode_kv(plan->kv_type, expected->kv + old, rows);
+    float *got = decode_kv(plan->kv_type, shape->kv_heads, actual->kv + old, rows),
+          *wanted = decode_kv(plan->kv_type, shape->kv_heads, expected->kv + old, rows);
     scores_compare(trial->scores, SCORE_KV, got, wanted, NULL, rows, HEAD_SIZE);
-    size_t token_floats = rows / item->token_count * HEAD_SIZE,
-           mtp_floats = 2 * (size_t)trial->pair->model->shape.kv_heads * HEAD_SIZE;
+    size_t token_floats = rows / item->token_count * HEAD_SIZE, mtp_floats = 2 * (size_t)shape->kv_heads * HEAD_SIZE;
     if (plan->drafts > 0) {
         for (size_t token = 0; token < (size_t)item->token_count; token++) {
             memmove(got + token * mtp_floats, got + (token + 1) * token_floats - mtp_floats,

@@ -4,11 +4,12 @@
 #include "engine/plan.h"
 #include "tests/unit/check.h"
 #include "tests/unit/rig.h"
+#include "tests/unit/stored_kv.h"
 
 enum { STOCK_TOKENS = 96 };
 
 Stock stock_make(Engine *engine, const Model *model) {
-    Stock stock = {.length = STOCK_TOKENS};
+    Stock stock = {.length = STOCK_TOKENS, .kv_heads = model->shape.kv_heads};
     int32_t *tokens = rig_tokens(model, STOCK_TOKENS, 99), block = 0;
     for (int i = 0, size = STOCK_TOKENS / SNAPSHOTS; i < SNAPSHOTS; i++) {
         rig_run(engine, (StepItem){0, i * size, tokens + i * size, size, &block, .sampler = -1});
@@ -125,14 +126,18 @@ static void load_region(const Cast *cast, Stage stage, Region region, const uint
 // Each row is a stock row of the same kind under a random sign, so that no stretch of a long context stands in for
 // another and losing one shows.
 static void make_past_token(const Stock *stock, const EnginePlan *plan, uint64_t *seed, uint8_t *out) {
-    size_t row_bytes = kv_row_bytes(plan->kv_type);
-    for (size_t at = 0; at < plan->token_bytes; at += row_bytes) {
+    for (size_t row = 0, at = 0; at < plan->token_bytes; row++) {
+        KvCoding coding = stored_coding(plan->kv_type, stock->kv_heads, row);
+        size_t row_bytes = kv_row_bytes(coding);
         uint64_t bits = check_random(seed);
         memcpy(out + at, stock->kv + bits / 2 % (uint64_t)stock->length * plan->token_bytes + at, row_bytes);
-        for (size_t i = 0; bits % 2 && plan->kv_type == KV_F16 && i < HEAD_SIZE; i++)
+        for (size_t i = 0; bits % 2 && coding == CODING_F16 && i < HEAD_SIZE; i++)
             out[at + 2 * i + 1] ^= 0x80;
-        for (size_t i = 0; bits % 2 && plan->kv_type == KV_Q8 && i < HEAD_SIZE; i++)
+        for (size_t i = 0; bits % 2 && coding == CODING_Q8 && i < HEAD_SIZE; i++)
             out[at + i] = (uint8_t)-out[at + i];
+        for (size_t i = 0; bits % 2 && coding == CODING_FP4 && i < HEAD_SIZE / 2; i++)
+            out[at + i] ^= 0x88;
+        at += row_bytes;
     }
 }
 

@@ -29,7 +29,7 @@ typedef struct {
 typedef struct {
     void *states[SNAPSHOTS];
     uint8_t *kv;
-    int length;
+    int length, kv_heads;
 } Stock;
 
 typedef struct {

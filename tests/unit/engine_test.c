@@ -48,7 +48,8 @@ static void run_case(Engine *engine, json_object *expected, Gap *gap) {
     free(blocks);
 }
 
-static Gap run_expected(KvType kv_type) {
+// The cases whose names contain `part`.
+static Gap run_expected(KvType kv_type, const char *part) {
     Model *model = rig_model(TINY_MODEL_PATH);
     Engine *engine = rig_engine(model, (EngineOptions){DEVICE_CPU, kv_type});
     Sampling sampling = GREEDY;
@@ -59,7 +60,8 @@ static Gap run_expected(KvType kv_type) {
     CHECK_EQUAL(json_object_array_length(cases), 12);
     Gap gap = {0};
     for (size_t i = 0; i < json_object_array_length(cases); i++)
-        run_case(engine, at(cases, i), &gap);
+        if (strstr(json_object_get_string(json_object_object_get(at(cases, i), "name")), part))
+            run_case(engine, at(cases, i), &gap);
     printf("     top 8 log-probabilities: mean error %.5f, worst %.5f\n", gap.total / gap.count, gap.worst);
     json_object_put(file);
     engine_close(engine);
@@ -69,14 +71,18 @@ static Gap run_expected(KvType kv_type) {
 
 // Rounding the KV is the only error that the reference has.
 TEST(matches_transformers_with_f16_kv) {
-    Gap gap = run_expected(KV_F16);
+    Gap gap = run_expected(KV_F16, "");
     CHECK(gap.total / gap.count < 0.001 && gap.worst < 0.05);
 }
 
 // The bounds are llama.cpp's errors with f16 KV.
 TEST(matches_transformers_with_q8_kv) {
-    Gap gap = run_expected(KV_Q8);
+    Gap gap = run_expected(KV_Q8, "");
     CHECK(gap.total / gap.count < 0.06 && gap.worst < 2.7);
+}
+
+TEST(recalls_over_3000_tokens_with_q8q4_kv) {
+    CHECK(run_expected(KV_Q8Q4, "recall").count > 0);
 }
 
 enum { SEQUENCES = 3, LENGTH = 290, SEQUENCE_BLOCKS = 2 };
@@ -149,6 +155,7 @@ static void check_invariance(const char *source, KvType kv_type) {
 
 TEST(bits_do_not_depend_on_batching_or_threads) {
     check_invariance(TINY_MODEL_PATH, KV_Q8);
+    check_invariance(TINY_MODEL_PATH, KV_Q8Q4);
     check_invariance("seeded:0.8b,layers=4,width=256,ffn=1280,key_heads=2,value_heads=6,query_heads=6,kv_heads=1,"
                      "vocabulary=1001,type=q6_k",
                      KV_F16);

@@ -3,6 +3,7 @@
 #include "engine/cpu/kernels.h"
 #include "engine/model/seeded.h"
 #include "tests/unit/check.h"
+#include "tests/unit/stored_kv.h"
 
 #include <stdio.h>
 
@@ -142,17 +143,22 @@ TEST(the_delta_rule_and_its_convolution_follow_their_definitions) {
     for_each_set(check_delta);
 }
 
-static double stored_value(KvType type, const uint8_t *row, size_t i) {
-    return type == KV_F16 ? half_at(row + 2 * i)
-                          : (int8_t)row[i] * (double)half_at(row + HEAD_SIZE + i / QUANT_GROUP * 2);
+// Any bytes are codes.
+static void fill_row(KvCoding coding, uint8_t *row, size_t first) {
+    for (size_t at = 0; at < kv_row_bytes(coding); at += 2) {
+        bool is_scale = coding != CODING_F16 && at >= kv_scale_offset(coding, 0);
+        half_store(row + at, seeded_normal(3, first + at) * (is_scale ? coding == CODING_Q8 ? 0.01f : 0.2f : 1));
+    }
 }
 
 static void check_attention_as(const Kernels *kernels, KvType type) {
     enum { POSITIONS = 2 * KV_TILE + 5, HEADS = 11 };
-    size_t row_bytes = kv_row_bytes(type), stride = 2 * row_bytes, codes = type == KV_Q8 ? HEAD_SIZE : 0;
+    size_t row_bytes = kv_row_offset(type, 1, 1), stride = kv_row_offset(type, 1, 2);
     uint8_t *kv = memory_alloc(POSITIONS, stride);
-    for (size_t at = 0; at < POSITIONS * stride; at += 2)
-        half_store(kv + at, seeded_normal(3, at) * (codes && at % row_bytes >= codes ? 0.01f : 1));
+    for (size_t at = 0; at < POSITIONS * stride; at += stride) {
+        fill_row(KEY_CODING(type), kv + at, at);
+        fill_row(VALUE_CODING(type), kv + at + row_bytes, at + row_bytes);
+    }
     float *queries = normals((size_t)HEADS * HEAD_SIZE, 4, 0.2f);
     Attention heads[HEADS];
     for (int i = 0; i < HEADS; i++)
@@ -171,10 +177,10 @@ static void check_attention_as(const Kernels *kernels, KvType type) {
         for (const uint8_t *row = kv; row < kv + heads[head].length * stride; row += stride) {
             double score = 0;
             for (size_t i = 0; i < HEAD_SIZE; i++)
-                score += stored_value(type, row, i) * queries[(size_t)head * HEAD_SIZE + i];
+                score += (double)stored_value(KEY_CODING(type), row, i) * queries[(size_t)head * HEAD_SIZE + i];
             total += exp(score);
             for (size_t i = 0; i < HEAD_SIZE; i++)
-                sum[i] += exp(score) * stored_value(type, row + row_bytes, i);
+                sum[i] += exp(score) * stored_value(VALUE_CODING(type), row + row_bytes, i);
         }
         for (int i = 0; i < HEAD_SIZE; i++)
             CHECK_NEAR(heads[head].sum[i] / heads[head].total, sum[i] / total, 1e-5);
@@ -186,10 +192,45 @@ static void check_attention_as(const Kernels *kernels, KvType type) {
 static void check_attention(const Kernels *kernels) {
     check_attention_as(kernels, KV_F16);
     check_attention_as(kernels, KV_Q8);
+    check_attention_as(kernels, KV_Q8Q4);
 }
 
 TEST(attention_is_a_causal_softmax_over_the_kv_as_stored) {
     for_each_set(check_attention);
+}
+
+// What `value` becomes in a group whose largest magnitude is `largest`.
+static float through_fp4(float value, float largest) {
+    uint8_t row[HEAD_SIZE] = {0};
+    float scale = kv_fp4_scale(float_bits(largest));
+    row[0] = (uint8_t)kv_fp4_code(value, scale);
+    half_store(row + kv_scale_offset(CODING_FP4, 0), scale);
+    return stored_value(CODING_FP4, row, 0);
+}
+
+TEST(fp4_values_round_to_the_nearest_even_and_saturate) {
+    static const float cases[][3] = {
+        {0.25f, 6, 0},
+        {0.26f, 6, 0.5f},
+        {0.75f, 6, 1},
+        {-1.25f, 6, -1},
+        {1.4f, 6, 1.5f},
+        {1.75f, 6, 2},
+        {2.5f, 6, 2},
+        {2.6f, 6, 3},
+        {3.5f, 6, 4},
+        {5, 6, 4},
+        {-7, 7, -6},
+        {7.1f, 7.1f, 8},
+        {0, 0, 0},
+        {1e-9f, 1e-9f, 0},
+        {0x1p-15f, 0x1p-15f, 0x1p-15f},
+        {-INFINITY, INFINITY, -49152},
+        {1e9f, 1e9f, 49152},
+    };
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++)
+        CHECK_NEAR(through_fp4(cases[i][0], cases[i][1]), cases[i][2], 0);
+    CHECK(isnan(through_fp4(NAN, NAN)) && isnan(through_fp4(1, NAN)));
 }
 
 TEST(halves_round_to_the_nearest_even_and_saturate) {

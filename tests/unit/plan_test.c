@@ -35,7 +35,7 @@ TEST(a_plan_keeps_what_was_asked_and_stays_within_its_memory) {
     int planned = 0;
     for (uint64_t seed = 1, round = 0; round < 20000; round++) {
         EngineOptions options = {
-            .kv_type = (KvType)(check_random(&seed) % 2),
+            .kv_type = (KvType)(check_random(&seed) % 3),
             .context = check_random(&seed) % 2 ? 0 : (int)(check_random(&seed) % 262144 >> check_random(&seed) % 16),
             .slots = check_random(&seed) % 2 ? 0 : (int)(check_random(&seed) % MAX_SLOTS >> check_random(&seed) % 8),
             .step_tokens = check_random(&seed) % 2 ? 0 : (int)(check_random(&seed) % 4096),

@@ -125,7 +125,9 @@ inline uint32_t pack_pair(float low, float high) {
 }
 
 inline uint32_t pack_wide_pair(float low, float high) {
-    auto round = [](uint32_t bits) { return (bits + 0x7fff + (bits >> 16 & 1)) >> 16; };
+    auto round = [](uint32_t bits) {
+        return (bits & 0x7fffffff) > 0x7f800000 ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    };
     return round(__float_as_uint(low)) | round(__float_as_uint(high)) << 16;
 }
 

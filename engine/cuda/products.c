@@ -2,7 +2,9 @@
 
 #include <sys/param.h>
 
-// matvec reads the weights again for each 8 tokens. Up to these totals, that beats filling the pipeline of a GEMM.
+// matvec reads the weights again for each 8 tokens. For a small matrix, up to these totals, that beats filling the
+// pipeline of a GEMM.
+enum { SMALL_BYTES = 4 << 20 };
 enum { REREAD_BYTES = 20 << 20, REREAD_F32_BYTES = 64 << 20 };
 enum { MATVEC_EXPERT_TOKENS = 6, LARGE_EXPERT_TOKENS = 96 }; // on average
 
@@ -26,7 +28,8 @@ static int tile_count(Kernel kernel, const Matrix *matrix, int rows) {
 static Kernel dense_kernel(const Queue *queue, const Matrix *matrix, int rows) {
     bool is_f32 = matrix->format == FORMAT_F32;
     size_t reread = matrix->expert_bytes * howmany(rows, MATVEC_TOKENS);
-    if (rows <= MATVEC_TOKENS || reread <= (size_t)(is_f32 ? REREAD_F32_BYTES : REREAD_BYTES))
+    bool is_small = is_f32 ? reread <= REREAD_F32_BYTES : reread <= REREAD_BYTES && matrix->expert_bytes <= SMALL_BYTES;
+    if (rows <= MATVEC_TOKENS || is_small)
         return MATVEC;
     if (is_f32)
         return MEDIUM;

@@ -16,6 +16,7 @@ def start_instant_fleet(cluster: Cluster, token_gap_ms: int) -> Router:
     port = free_port()
     command = [cluster.binary.parent / "tests/tools/instant_node", cluster.model, f"tcp://{HOST}:{port}", token_gap_ms]
     cluster.daemons.append(Daemon(list(map(str, command)), port, cluster.directory / "instant.log", None))
+    cluster.daemons[-1].wait_ready()
     return cluster.router(nodes=cluster.daemons[-1:])
 
 

@@ -50,6 +50,7 @@ static void start_sampler(Local *local, int stream, uint64_t seed) {
         sampling.temperature = local->model->sampling.temperature;
         sampling.top_k = local->model->sampling.top_k;
         sampling.top_p = local->model->sampling.top_p;
+        sampling.presence_penalty = 1.5f;
     }
     engine_start_sampler(local->engine, stream, &(SamplerStart){.sampling = sampling});
 }

@@ -20,13 +20,14 @@ static void extend(const Remote *remote, Tokens *prompt, int count, uint64_t tex
         array_push(prompt, bench_token(text, (int)prompt->count, remote->settings->token_limit));
 }
 
-// Servers take the model's recommended sampling when a request names none.
+// Servers take the model's recommended sampling when a request names none. Its file lacks the presence penalty.
 static Completion request_for(const Remote *remote, const Tokens *prompt, int max_tokens) {
     Completion completion = {0};
     buffer_printf(&completion.body,
                   "{%s%s\"max_tokens\":%d,\"ignore_eos\":true,\"return_token_ids\":true,\"stream\":true,"
                   "\"stream_options\":{\"include_usage\":true},\"prompt\":[",
-                  remote->model_field, remote->settings->sampling == SAMPLING_GREEDY ? "\"temperature\":0," : "",
+                  remote->model_field,
+                  remote->settings->sampling == SAMPLING_GREEDY ? "\"temperature\":0," : "\"presence_penalty\":1.5,",
                   max_tokens);
     for (size_t i = 0; i < prompt->count; i++)
         buffer_printf(&completion.body, i ? ",%d" : "%d", prompt->items[i]);

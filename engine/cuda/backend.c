@@ -9,7 +9,7 @@
 #include <sys/mman.h>
 #include <sys/param.h>
 
-enum { RESERVE_BYTES = 1 << 30 }; // left to the driver, for kernels and graphs
+enum { RESERVE_BYTES = 1 << 30, MAX_GRAPHS = 192 }; // that much is left to the driver, for kernels and graphs
 
 enum { FINISHED, DRAWN = 2, COPIED, EVENT_COUNT };
 enum { HUGE_PAGE_BYTES = 2 << 20, TOUCH_THREADS = 8 };
@@ -214,6 +214,10 @@ static cudaGraphExec_t graph_for(CudaEngine *cuda, const BatchCounts *counts) {
     for (size_t i = 0; i < cuda->graphs.count; i++)
         if (memcmp(&cuda->graphs.items[i], &wanted, 3 * sizeof(int)) == 0)
             return cuda->graphs.items[i].ready;
+    if (cuda->graphs.count == MAX_GRAPHS) {
+        cudaGraphExecDestroy(cuda->graphs.items[0].ready);
+        array_remove(&cuda->graphs, 0);
+    }
     cudaGraph_t graph = NULL;
     cudaStreamBeginCapture(cuda->device.queue.stream, cudaStreamCaptureModeRelaxed);
     forward(&cuda->engine, &cuda->device, counts);

@@ -24,11 +24,11 @@ static void extend(const Remote *remote, Tokens *prompt, int count, uint64_t tex
 static Completion request_for(const Remote *remote, const Tokens *prompt, int max_tokens) {
     Completion completion = {0};
     buffer_printf(&completion.body,
-                  "{%s%s\"max_tokens\":%d,\"ignore_eos\":true,\"return_token_ids\":true,\"stream\":true,"
+                  "{%s%s\"max_tokens\":%d,\"ignore_eos\":true,\"return_token_ids\":%s,\"stream\":true,"
                   "\"stream_options\":{\"include_usage\":true},\"prompt\":[",
                   remote->model_field,
                   remote->settings->sampling == SAMPLING_GREEDY ? "\"temperature\":0," : "\"presence_penalty\":1.5,",
-                  max_tokens);
+                  max_tokens, max_tokens > 1 ? "true" : "false"); // the prompt's ids come back too, which takes time
     for (size_t i = 0; i < prompt->count; i++)
         buffer_printf(&completion.body, i ? ",%d" : "%d", prompt->items[i]);
     buffer_append_string(&completion.body, "]}");

@@ -5,9 +5,10 @@ import re
 import select
 import signal
 import subprocess
+import termios
 
 import pytest
-from cluster import HOST, PATIENCE_S, environment, free_port
+from cluster import HOST, PATIENCE_S, environment, free_port, wait_until
 
 pytestmark = pytest.mark.tiny
 
@@ -45,6 +46,12 @@ def read_until(terminal, text):
     return seen
 
 
+def type_keys(terminal, keys):
+    """The prompt shows a moment before the line editor takes over, and until then the terminal eats Ctrl-D."""
+    wait_until(lambda: not termios.tcgetattr(terminal)[3] & termios.ICANON, "the line editor")
+    os.write(terminal, keys)
+
+
 def test_editing_and_ctrl_c_at_a_terminal(cluster):
     node = cluster.node()
     router = cluster.router("--node-timeout", "10m", nodes=[node])
@@ -54,15 +61,15 @@ def test_editing_and_ctrl_c_at_a_terminal(cluster):
         try:
             read_until(terminal, b"> ")
             node.freeze()  # so that the reply is still under way, however fast the machine
-            os.write(terminal, b"Say: lost\n")
+            type_keys(terminal, b"Say: lost\n")
             router.wait_for(lambda: re.search(r"requests_running\S* 1", router.request("GET", "/metrics").text), "work")
             chat.send_signal(signal.SIGINT)
             assert b"[stopped]" in read_until(terminal, b"> ")
             node.thaw()
-            os.write(terminal, b"ay: edited\x01S\n")  # Ctrl-A goes to the start of the line
+            type_keys(terminal, b"ay: edited\x01S\n")  # Ctrl-A goes to the start of the line
             shown = read_until(terminal, b"\r\n\x1b[0m> ")
             assert b"\r\nedited\r\n" in shown and b"\x1b[2m" in shown
-            os.write(terminal, b"\x04")
+            type_keys(terminal, b"\x04")
             assert chat.wait(PATIENCE_S) == 0
         finally:
             chat.kill()

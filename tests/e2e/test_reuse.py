@@ -104,8 +104,9 @@ def test_an_edit_is_named_in_the_miss_on_any_node(pair: Pair) -> None:
         messages += [chat(pair.here, messages).message, user(text)]
     last = chat(pair.here, messages)
     wait_stored(pair.node, last.prompt_tokens - 4)
-    messages[2] = user("Say: something else")
-    for router in (pair.there, pair.here):
+    # Each gets an edit of its own, or the second could find what the first has just stored.
+    for router, edit in ((pair.there, "Say: something else"), (pair.here, "Say: another thing")):
+        messages[2] = user(edit)
         assert chat(router, messages).miss == "history changed at message 2"
     assert chat(pair.here, [*messages, last.message, user("Say: d")]).miss is None
 

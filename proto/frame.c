@@ -1,6 +1,5 @@
 #include "proto/frame.h"
 
-#include <errno.h>
 #include <string.h>
 
 enum { FRAME_VERSION = 1, FLAG_REPLY = 1, FLAG_SEALED = 2, CLEAR_BYTES = 2, ALIGNMENT = 8 };
@@ -83,63 +82,5 @@ bool frame_unpack(Frame *frame, const ProtobufCMessageDescriptor *descriptor, Pr
     size_t excess = (uintptr_t)frame->payload % ALIGNMENT;
     if (excess)
         frame->payload = memmove(frame->payload - excess, frame->payload, frame->payload_size);
-    return true;
-}
-
-// nng 1.5 turns EPIPE into the code that means "this listener, or dialer, has been closed". So one peer that leaves
-// during the handshake stops a server from accepting, or a client from redialling, for good (nng's issue 1518). The
-// linker sends nng's translations of errno through here.
-// NOLINTBEGIN(bugprone-reserved-identifier)
-int __real_nni_plat_errno(int number);
-
-int __wrap_nni_plat_errno(int number) {
-    return __real_nni_plat_errno(number == EPIPE ? ECONNRESET : number);
-}
-
-// When a connection is closed between two parts of a message, nng 1.5 drops the next read or write without completing
-// it. The one thread that frees connections then waits for it for ever, and so does nng_close() (nng's issue 1636).
-// These complete what it drops.
-int __real_nni_aio_begin(nng_aio *aio);
-void __real_nng_stream_recv(nng_stream *stream, nng_aio *aio);
-void __real_nng_stream_send(nng_stream *stream, nng_aio *aio);
-
-static _Thread_local bool was_dropped;
-
-int __wrap_nni_aio_begin(nng_aio *aio) {
-    int status = __real_nni_aio_begin(aio);
-    was_dropped = status != 0;
-    return status;
-}
-
-static void transfer(void (*start)(nng_stream *, nng_aio *), nng_stream *stream, nng_aio *aio) {
-    was_dropped = false;
-    start(stream, aio);
-    if (was_dropped)
-        nng_aio_finish(aio, NNG_ECLOSED);
-}
-
-void __wrap_nng_stream_recv(nng_stream *stream, nng_aio *aio) {
-    transfer(__real_nng_stream_recv, stream, aio);
-}
-
-void __wrap_nng_stream_send(nng_stream *stream, nng_aio *aio) {
-    transfer(__real_nng_stream_send, stream, aio);
-}
-
-#ifdef __SANITIZE_ADDRESS__
-// nng forgets a connection whose handshake ends just as its socket is closed.
-const char *__lsan_default_suppressions(void) {
-    return "leak:ipc_pipe_alloc\nleak:tcptran_pipe_alloc\n";
-}
-#endif
-// NOLINTEND(bugprone-reserved-identifier)
-
-bool frame_socket(int (*open)(nng_socket *), nng_socket *socket, Error *error) {
-    int status = open(socket);
-    if (status != 0)
-        return error_set(error, ERROR_SYSTEM, "cannot open a socket: %s", nng_strerror(status));
-    enum { ROUTING_BYTES = 64 };
-    nng_socket_set_size(*socket, NNG_OPT_RECVMAXSZ, frame_size(RPC_MAX_HEADER, RPC_MAX_PAYLOAD, true) + ROUTING_BYTES);
-    nng_socket_set_bool(*socket, NNG_OPT_TCP_KEEPALIVE, true);
     return true;
 }

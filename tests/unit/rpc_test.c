@@ -141,12 +141,21 @@ TEST(a_client_finds_a_restarted_server_and_repeats_nothing) {
     rpc_server_close(server);
 }
 
-TEST(peers_that_leave_while_connecting_do_not_deafen_the_server) {
+static struct sockaddr_un socket_address(void) {
     struct sockaddr_un address = {AF_UNIX};
-    char url[URL_BYTES];
     (void)snprintf(address.sun_path, sizeof address.sun_path, "%s", check_temporary_path("socket"));
-    (void)snprintf(url, sizeof url, "ipc://%s", address.sun_path);
-    RpcServer *server = serve(url, NULL);
+    return address;
+}
+
+static Url url_of(const struct sockaddr_un *address) {
+    Url url;
+    (void)snprintf(url.text, sizeof url.text, "ipc://%s", address->sun_path);
+    return url;
+}
+
+TEST(peers_that_leave_while_connecting_do_not_deafen_the_server) {
+    struct sockaddr_un address = socket_address();
+    RpcServer *server = serve(url_of(&address).text, NULL);
     for (int i = 0; i < 3; i++) {
         int peer = socket(AF_UNIX, SOCK_STREAM, 0);
         CHECK(connect(peer, (struct sockaddr *)&address, sizeof address) == 0 && close(peer) == 0);
@@ -154,6 +163,27 @@ TEST(peers_that_leave_while_connecting_do_not_deafen_the_server) {
         Error error;
         CHECK_OK(rpc_call(client, &echo, NULL, PATIENCE_MS, NULL, &error), error);
         rpc_client_close(client);
+    }
+    rpc_server_close(server);
+}
+
+// The leak sanitizer is the judge of the messages that were on their way.
+TEST(peers_that_leave_among_their_requests_leave_nothing_behind) {
+    struct sockaddr_un address = socket_address();
+    Error error;
+    RpcServer *server =
+        rpc_server_open(&(RpcServerOptions){url_of(&address).text, .replies_in_parallel = true}, &error);
+    CHECK_OK(server, error);
+    // nng's greeting, and then messages that hold only a request's id. Each is answered with an error.
+    static const uint8_t greeting[] = {0, 'S', 'P', 0, 0, 0x30, 0, 0}, request[13] = {1, [8] = 4, 0x80};
+    uint8_t burst[200][sizeof request], answer[64];
+    for (size_t i = 0; i < COUNT_OF(burst); i++)
+        memcpy(burst[i], request, sizeof request);
+    for (int i = 0; i < 300; i++) {
+        int peer = socket(AF_UNIX, SOCK_STREAM, 0);
+        CHECK(connect(peer, (struct sockaddr *)&address, sizeof address) == 0);
+        CHECK(write(peer, greeting, sizeof greeting) > 0 && write(peer, burst, sizeof burst) == sizeof burst);
+        CHECK(recv(peer, answer, sizeof answer, MSG_WAITALL) == sizeof answer && close(peer) == 0);
     }
     rpc_server_close(server);
 }

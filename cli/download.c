@@ -14,13 +14,12 @@
 #include "common/clock.h"
 #include "common/log.h"
 #include "common/memory.h"
+#include "common/progress.h"
 #include "common/units.h"
 
 enum {
     FRUITLESS_ATTEMPTS = 4, // attempts that bring new bytes do not count
     RETRY_DELAY_MS = 250,
-    TERMINAL_PROGRESS_MS = 200,
-    LOGGED_PROGRESS_MS = 10000,
     READ_BYTES = 1 << 20,
 };
 
@@ -29,8 +28,8 @@ typedef struct {
     int file;
     EVP_MD_CTX *hash; // of the `size` bytes in the file
     int64_t size;
-    bool response_begun, on_terminal, line_open;
-    int64_t started_ms, shown_ms, received;
+    bool response_begun;
+    Progress progress;
 } Partial;
 
 static bool disk_error(Error *error) {
@@ -71,23 +70,6 @@ static bool digest_matches(Partial *partial) {
     return strcmp(text, partial->download->digest) == 0;
 }
 
-static void show_progress(Partial *partial) {
-    int64_t now_ms = clock_now_ms(), total = partial->download->size;
-    if (now_ms - partial->shown_ms < (partial->on_terminal ? TERMINAL_PROGRESS_MS : LOGGED_PROGRESS_MS))
-        return;
-    partial->shown_ms = now_ms;
-    double bytes_per_ms = (double)partial->received / (double)(now_ms - partial->started_ms);
-    char line[128];
-    snprintf(line, sizeof line, "%3d%% of %s, %s/s, %s left", (int)(100 * partial->size / total),
-             units_size((uint64_t)total).text, units_size((uint64_t)(bytes_per_ms * 1000)).text,
-             units_duration((int64_t)((double)(total - partial->size) / bytes_per_ms)).text);
-    partial->line_open = partial->on_terminal;
-    if (partial->on_terminal)
-        fprintf(stderr, "\r%s\033[K", line);
-    else
-        log_info("%s: %s", partial->download->label, line);
-}
-
 static bool append(void *context, int status, const char *bytes, size_t size, Error *error) {
     Partial *partial = context;
     if (!partial->response_begun && status != 206 && !start_over(partial, error))
@@ -103,8 +85,7 @@ static bool append(void *context, int status, const char *bytes, size_t size, Er
         bytes += written;
         size -= (size_t)written;
         partial->size += written;
-        partial->received += written;
-        show_progress(partial);
+        progress_advance(&partial->progress, written, partial->size);
     }
     return true;
 }
@@ -116,8 +97,7 @@ static bool fetch_rest(Partial *partial, Error *error) {
         HttpRequest request = {.url = download->url, .bearer = download->bearer, .first_byte = partial->size};
         partial->response_begun = false;
         bool ok = http_stream(&request, append, partial, error);
-        if (partial->line_open)
-            fputs("\r\033[K", stderr);
+        progress_clear(&partial->progress);
         if (ok && partial->size == download->size)
             break;
         if (ok)
@@ -150,7 +130,7 @@ static bool complete(Partial *partial, Error *error) {
         return false;
     log_info("downloading %s (%s%s)", download->label, units_size((uint64_t)download->size).text,
              partial->size ? ", resumed" : "");
-    partial->started_ms = partial->shown_ms = clock_now_ms();
+    partial->progress = progress_start("downloading", download->size);
     if (!fetch_rest(partial, error))
         return false;
     if (digest_matches(partial))
@@ -170,7 +150,7 @@ bool download_file(const Download *download, const char *path, Error *error) {
     if (access(path, F_OK) == 0)
         return true;
     char *draft = string_format("%s.incomplete", path);
-    Partial partial = {.download = download, .hash = EVP_MD_CTX_new(), .on_terminal = isatty(STDERR_FILENO)};
+    Partial partial = {.download = download, .hash = EVP_MD_CTX_new()};
     partial.file = open(draft, O_RDWR | O_CREAT | O_CLOEXEC, 0644);
     bool ok = (partial.file >= 0 && take_turn(partial.file, download->label)) || disk_error(error);
     if (ok && access(path, F_OK) != 0)

@@ -8,7 +8,9 @@
 
 const Option engine_options[] = {
     {"model", OPTION_STRING, FIELD(model), "MODEL",
-     "a GGUF file, hf:OWNER/REPO[:FILE], or seeded:35b (27b, 4b, 0.8b) for seeded weights", .letter = 'm'},
+     "a GGUF file, a safetensors folder, hf:OWNER/REPO[:FILE], or seeded:35b (27b, 4b, 0.8b)", .letter = 'm'},
+    {"weights", OPTION_CHOICE, FIELD(weights), "q8_0|stored", "how the matrices of a safetensors folder are kept",
+     .preset = "q8_0"},
     {"device", OPTION_STRING, FIELD(device), "cpu|cuda:N", "where it runs (default: cuda:0 if there is one, else cpu)"},
     {"kv", OPTION_CHOICE, FIELD(options.kv_type), "f16|q8|q8q4", "how attention's keys and values are kept",
      .preset = "q8"},
@@ -49,13 +51,14 @@ static bool parse_device(const char *text, int *device, Error *error) {
 
 Model *engine_options_open_model(EngineSettings *settings, Error *error) {
     if (!settings->model) {
-        error_set(error, ERROR_INVALID, "name a model with -m: a GGUF file, or seeded:35b");
+        error_set(error, ERROR_INVALID,
+                  "name a model with -m: a GGUF file, a safetensors folder, or hf:OWNER/REPO[:FILE]");
         return NULL;
     }
     if (!parse_device(settings->device, &settings->options.device, error))
         return NULL;
     char *source = hub_resolve(settings->model, false, error);
-    Model *model = source ? model_open(source, error) : NULL;
+    Model *model = source ? model_open_as(source, settings->weights, error) : NULL;
     free(source);
     return model;
 }

@@ -8,6 +8,7 @@
 typedef struct {
     const char *model;
     const char *device;
+    FolderWeights weights;
     EngineOptions options; // engine_options_open_model() sets its device
 } EngineSettings;
 

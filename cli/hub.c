@@ -9,6 +9,7 @@
 #include "cli/hub_choice.h"
 #include "common/files.h"
 #include "common/text_file.h"
+#include "engine/model/model.h"
 
 #define NAME_LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_."
 
@@ -94,6 +95,8 @@ static char *find_in_cache(Hub *hub) {
     fts_close(walk);
     Error ignored;
     const char *path = hub_choose(&hub->files, hub->wanted, &ignored);
+    if (path && !*path && !hub_has_whole_folder(&hub->files))
+        path = NULL;
     hub->files.count = 0;
     return path ? snapshot_path(hub, path) : NULL;
 }
@@ -167,12 +170,18 @@ static bool for_chosen(Hub *hub, bool (*action)(Hub *, const HubFile *, Error *)
     return true;
 }
 
+static bool check_config(Hub *hub, const HubFile *file, Error *error) {
+    return strcmp(file->path, "config.json") != 0 ||
+           (fetch_blob(hub, file, error) &&
+            model_check_config(own(hub, string_format("%s/blobs", hub->folder)), file->digest, error));
+}
+
 // The links come after all the downloads, so that the cache never shows half a model.
-static char *fetch(Hub *hub, Error *error) {
+static char *fetch(Hub *hub, bool must_run, Error *error) {
     const char *path = list_remote(hub, error) ? hub_choose(&hub->files, hub->wanted, error) : NULL;
     const char *reference = own(hub, string_format("%s/refs/main", hub->folder));
-    bool ok = path && for_chosen(hub, fetch_blob, error) && for_chosen(hub, link_blob, error) &&
-              make_parent(hub, reference, error) &&
+    bool ok = path && (!must_run || for_chosen(hub, check_config, error)) && for_chosen(hub, fetch_blob, error) &&
+              for_chosen(hub, link_blob, error) && make_parent(hub, reference, error) &&
               files_replace(reference, hub->commit, strlen(hub->commit), 0644, error);
     return ok ? snapshot_path(hub, path) : NULL;
 }
@@ -184,7 +193,7 @@ char *hub_resolve(const char *name, bool update, Error *error) {
     char *path = NULL;
     if (hub_open(&hub, name + strlen(HUB_PREFIX), error)) {
         path = update ? NULL : find_in_cache(&hub);
-        path = path ? path : fetch(&hub, error);
+        path = path ? path : fetch(&hub, !update, error);
     }
     hub_close(&hub);
     if (!path)

@@ -7,5 +7,6 @@
 #define HUB_PREFIX "hf:"
 
 // The path to open for a model's name, which the caller frees: a copy of the name, unless it starts with "hf:". Without
-// `update`, what is in the cache is used as it is, so that a restart neither needs the network nor changes the weights.
+// `update`, what is in the cache is used as it is, so that a restart neither needs the network nor changes the weights;
+// and safetensors whose config shows that Baton cannot run them are refused before they are fetched.
 char *hub_resolve(const char *name, bool update, Error *error);

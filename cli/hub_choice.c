@@ -92,6 +92,24 @@ static bool choose_safetensors(HubFiles *files) {
     return has_weights;
 }
 
+static long count_matches(const HubFiles *files, const char *pattern) {
+    long count = 0;
+    for (size_t i = 0; i < files->count; i++)
+        count += matches(pattern, files->items[i].path);
+    return count;
+}
+
+bool hub_has_whole_folder(const HubFiles *files) {
+    static const char shard[] = "model*-" PART_NUMBER "-of-" PART_NUMBER ".safetensors";
+    long expected = 0;
+    for (size_t i = 0; i < files->count; i++)
+        if (matches(shard, files->items[i].path))
+            expected = strtol(strrchr(files->items[i].path, '-') + 1, NULL, 10);
+    return count_matches(files, "config.json") && count_matches(files, "tokenizer.json") &&
+           (count_matches(files, "model.safetensors") ||
+            (count_matches(files, "model.safetensors.index.json") && count_matches(files, shard) >= expected));
+}
+
 const char *hub_choose(HubFiles *files, const char *wanted, Error *error) {
     HubFile *named = find_file(files, wanted);
     if (named)

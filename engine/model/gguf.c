@@ -1,22 +1,18 @@
 #include "engine/model/gguf.h"
 
 #include "common/memory.h"
+#include "engine/model/file.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 enum { MAX_KEYS = 1 << 12, MAX_TENSORS = 1 << 14, DEFAULT_ALIGNMENT = 32, MAX_PARTS = 4096, PART_DIGITS = 5 };
 
 struct Gguf {
-    uint8_t *bytes;
-    size_t size, data_offset, alignment;
+    Mapping file;
+    size_t data_offset, alignment;
     GgufValue *values;
     GgufTensor *tensors;
     size_t value_count, tensor_count;
@@ -91,22 +87,15 @@ static double number_or(const Gguf *gguf, const char *key, double absent) {
     return value ? gguf_number(value, 0) : absent;
 }
 
-static bool has_at(const Gguf *gguf, size_t offset, const char *start) {
-    return gguf->size >= offset + strlen(start) && memcmp(gguf->bytes + offset, start, strlen(start)) == 0;
-}
-
 static bool check_magic(const Gguf *gguf, Error *error) {
-    if (has_at(gguf, 0, "GGUF"))
-        return true;
-    const char *what = has_at(gguf, 0, "version https://git-lfs") ? "a Git LFS pointer; fetch it with `git lfs pull`"
-                       : has_at(gguf, 0, "<")                     ? "a web page; download the file itself"
-                       : has_at(gguf, 8, "{\"")                   ? "safetensors; convert it to GGUF"
-                                                : "something else, which does not start with \"GGUF\"";
-    return error_set(error, ERROR_INVALID, "this is not a GGUF file but %s", what);
+    return mapping_has_at(&gguf->file, 0, "GGUF") ||
+           error_set(error, ERROR_INVALID, "this is not a GGUF file%s",
+                     mapping_has_at(&gguf->file, 8, "{\"") ? " but safetensors; name the folder that holds it"
+                                                           : ": it does not start with \"GGUF\"");
 }
 
 static bool read_header(Gguf *gguf, Error *error) {
-    Reader reader = {gguf->bytes + 4, gguf->size - 4, false};
+    Reader reader = {gguf->file.bytes + 4, gguf->file.size - 4, false};
     uint64_t version = take_integer(&reader, 4);
     gguf->tensor_count = take_integer(&reader, 8);
     gguf->value_count = take_integer(&reader, 8);
@@ -129,39 +118,18 @@ static bool read_header(Gguf *gguf, Error *error) {
     if (reader.overrun)
         return error_set(error, ERROR_CORRUPT,
                          "the file is cut short: it ends inside its header, after %zu bytes; download it again",
-                         gguf->size);
+                         gguf->file.size);
     double alignment = number_or(gguf, "general.alignment", DEFAULT_ALIGNMENT);
     if (!(alignment >= 8 && alignment <= 1 << 30 && fmod(alignment, 8) == 0))
         return error_set(error, ERROR_CORRUPT, "general.alignment is %g, not a multiple of 8", alignment);
     gguf->alignment = (size_t)alignment;
-    gguf->data_offset = (gguf->size - reader.left + gguf->alignment - 1) / gguf->alignment * gguf->alignment;
-    return true;
-}
-
-static bool map_descriptor(Gguf *gguf, int descriptor, Error *error) {
-    struct stat status;
-    if (fstat(descriptor, &status) != 0 || !S_ISREG(status.st_mode))
-        return error_set(error, ERROR_INVALID, "this is a folder or a device; name a GGUF file");
-    if (status.st_size == 0)
-        return error_set(error, ERROR_CORRUPT, "the file is empty; download it again");
-    void *bytes = mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_SHARED, descriptor, 0);
-    if (bytes == MAP_FAILED)
-        return error_set(error, ERROR_SYSTEM, "cannot map the file: %s", strerror(errno));
-    gguf->bytes = bytes;
-    gguf->size = (size_t)status.st_size;
+    gguf->data_offset = (gguf->file.size - reader.left + gguf->alignment - 1) / gguf->alignment * gguf->alignment;
     return true;
 }
 
 static Gguf *open_part(const char *path, Error *error) {
-    // Without O_NONBLOCK a named pipe would hang here.
-    int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    if (descriptor < 0) {
-        error_set(error, errno == ENOENT ? ERROR_NOT_FOUND : ERROR_SYSTEM, "cannot open it: %s", strerror(errno));
-        return NULL;
-    }
     Gguf *gguf = memory_zeroed(1, sizeof *gguf);
-    bool opened = map_descriptor(gguf, descriptor, error) && check_magic(gguf, error) && read_header(gguf, error);
-    close(descriptor);
+    bool opened = mapping_open(&gguf->file, path, error) && check_magic(gguf, error) && read_header(gguf, error);
     if (!opened)
         gguf_close(gguf);
     return opened ? gguf : NULL;
@@ -206,8 +174,7 @@ Gguf *gguf_open(const char *path, Error *error) {
 void gguf_close(Gguf *gguf) {
     for (Gguf *next; gguf; gguf = next) {
         next = gguf->next;
-        if (gguf->bytes)
-            munmap(gguf->bytes, gguf->size);
+        mapping_close(&gguf->file);
         free(gguf->values);
         free(gguf->tensors);
         free(gguf);
@@ -241,17 +208,17 @@ const GgufTensor *gguf_tensor_at(const Gguf *gguf, size_t index) {
 
 const uint8_t *gguf_tensor_data(const GgufTensor *tensor, size_t size, Error *error) {
     const Gguf *gguf = tensor->part;
-    size_t room = gguf->size > gguf->data_offset ? gguf->size - gguf->data_offset : 0;
+    size_t room = gguf->file.size > gguf->data_offset ? gguf->file.size - gguf->data_offset : 0;
     int name_length = (int)tensor->name.length;
     if (tensor->offset % gguf->alignment != 0)
         error_set(error, ERROR_CORRUPT, "the header is damaged: tensor %.*s is not aligned", name_length,
                   tensor->name.bytes);
     else if (tensor->offset > room || size > room - tensor->offset)
         error_set(error, ERROR_CORRUPT,
-                  "the file is cut short: its %zu bytes end before tensor %.*s does; download it again", gguf->size,
-                  name_length, tensor->name.bytes);
+                  "the file is cut short: its %zu bytes end before tensor %.*s does; download it again",
+                  gguf->file.size, name_length, tensor->name.bytes);
     else
-        return gguf->bytes + gguf->data_offset + tensor->offset;
+        return gguf->file.bytes + gguf->data_offset + tensor->offset;
     return NULL;
 }
 

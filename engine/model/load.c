@@ -60,17 +60,6 @@ static Text text(const Keys *keys, const char *key) {
     return result;
 }
 
-// A file's text for a message or a label: short, and without control characters.
-static const char *printable(Text text, char *out, size_t size) {
-    size_t length = text.length < size ? text.length : size - 1;
-    while (length < text.length && length > 0 && (text.bytes[length] & 0xc0) == 0x80)
-        length--;
-    for (size_t i = 0; i < length; i++)
-        out[i] = (char)((uint8_t)text.bytes[i] < ' ' || text.bytes[i] == 0x7f ? '?' : text.bytes[i]);
-    out[length] = 0;
-    return out;
-}
-
 static bool read_architecture(Keys *keys) {
     Text name = text(keys, "general.architecture"), kind = text(keys, "general.type");
     char shown[64];
@@ -79,11 +68,11 @@ static bool read_architecture(Keys *keys) {
                          "this is a vision projector (mmproj); name the language model's GGUF, the larger file");
     if (text_is(kind, "adapter") || text_is(kind, "imatrix"))
         return error_set(keys->error, ERROR_INVALID, "this is an %s, not a model",
-                         printable(kind, shown, sizeof shown));
+                         text_printable(kind, shown, sizeof shown));
     keys->architecture = text_is(name, "qwen35moe") ? "qwen35moe" : "qwen35";
     return text_is(name, keys->architecture) ||
            error_set(keys->error, ERROR_INVALID, "its architecture is \"%s\", and Baton runs only qwen35 and qwen35moe",
-                     printable(name, shown, sizeof shown));
+                     text_printable(name, shown, sizeof shown));
 }
 
 static void read_shape(Keys *keys, Model *model) {
@@ -171,22 +160,14 @@ static void read_vocabulary(Keys *keys, Model *model) {
     model->shape.vocabulary_size = vocabulary->token_count;
 }
 
-// A recommendation that makes no sense is left out: it is no reason to refuse the model.
-static double advice(const Keys *keys, const char *key, double most, double absent) {
+static double advice(const Keys *keys, const char *key) {
     const GgufValue *value = find(keys, key);
-    double result = value ? gguf_number(value, 0) : NAN;
-    return result >= 0 && result <= most ? result : absent;
+    return value ? gguf_number(value, 0) : NAN;
 }
 
-static void read_description(Keys *keys, Model *model) {
-    enum { NAME_BYTES = 128 };
-    model->sampling.temperature = (float)advice(keys, "general.sampling.temp", 2, 1);
-    model->sampling.top_p = (float)advice(keys, "general.sampling.top_p", 1, 1);
-    model->sampling.top_k = (int)advice(keys, "general.sampling.top_k", MAX_VOCABULARY, 0);
-    Text name = text(keys, "general.name");
-    char *copy = model_allocate(model, NAME_BYTES, keys->error);
-    keys->failed |= !copy;
-    model->name = copy && name.length > 0 ? printable(name, copy, NAME_BYTES) : keys->architecture;
+static bool read_description(const Keys *keys, Model *model) {
+    return model_describe(model, text(keys, "general.name"), advice(keys, "general.sampling.temp"),
+                          advice(keys, "general.sampling.top_p"), advice(keys, "general.sampling.top_k"), keys->error);
 }
 
 bool model_load(Model *model, const char *path, Error *error) {
@@ -199,7 +180,7 @@ bool model_load(Model *model, const char *path, Error *error) {
     read_shape(&keys, model);
     read_layer_kinds(&keys, is_attention);
     read_vocabulary(&keys, model);
-    read_description(&keys, model);
     storage->is_tied = !gguf_tensor(storage->gguf, "output.weight");
-    return !keys.failed && model_lay_out(model, is_attention, error) && model_bind(model, error);
+    return !keys.failed && read_description(&keys, model) && model_lay_out(model, is_attention, error) &&
+           model_bind(model, error);
 }

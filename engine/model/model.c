@@ -7,6 +7,7 @@
 #include "engine/model/storage.h"
 
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 static Model *model_new(void) {
@@ -26,13 +27,24 @@ static Model *model_finish(Model *model, bool succeeded) {
     return model;
 }
 
-Model *model_open(const char *source, Error *error) {
+static bool read_source(Model *model, const char *source, FolderWeights weights, Error *error) {
     static const char prefix[] = "seeded:";
-    Model *model = model_new();
     model->is_seeded = strncmp(source, prefix, strlen(prefix)) == 0;
-    bool opened =
-        model->is_seeded ? model_seed(model, source + strlen(prefix), error) : model_load(model, source, error);
-    return model_finish(model, opened || error_wrap(error, "model %s", source));
+    if (model->is_seeded)
+        return model_seed(model, source + strlen(prefix), error);
+    struct stat status;
+    if (stat(source, &status) == 0 && S_ISDIR(status.st_mode))
+        return model_load_folder(model, source, weights, error);
+    return model_load(model, source, error);
+}
+
+Model *model_open_as(const char *source, FolderWeights weights, Error *error) {
+    Model *model = model_new();
+    return model_finish(model, read_source(model, source, weights, error) || error_wrap(error, "model %s", source));
+}
+
+Model *model_open(const char *source, Error *error) {
+    return model_open_as(source, WEIGHTS_Q8_0, error);
 }
 
 void model_close(Model *model) {
@@ -59,6 +71,32 @@ void *model_allocate(Model *model, size_t size, Error *error) {
     storage->owned = memory_resize(storage->owned, (size_t)storage->owned_count + 1, sizeof(void *));
     storage->owned[storage->owned_count++] = bytes;
     return bytes;
+}
+
+const char *text_printable(Text text, char *out, size_t size) {
+    size_t length = text.length < size ? text.length : size - 1;
+    while (length < text.length && length > 0 && (text.bytes[length] & 0xc0) == 0x80)
+        length--;
+    for (size_t i = 0; i < length; i++)
+        out[i] = (char)((uint8_t)text.bytes[i] < ' ' || text.bytes[i] == 0x7f ? '?' : text.bytes[i]);
+    out[length] = 0;
+    return out;
+}
+
+// A recommendation that makes no sense is left out: it is no reason to refuse the model.
+static double sensible(double value, double most, double otherwise) {
+    return value >= 0 && value <= most ? value : otherwise;
+}
+
+bool model_describe(Model *model, Text name, double temperature, double top_p, double top_k, Error *error) {
+    enum { NAME_BYTES = 128 };
+    model->sampling.temperature = (float)sensible(temperature, 2, 1);
+    model->sampling.top_p = (float)sensible(top_p, 1, 1);
+    model->sampling.top_k = (int)sensible(top_k, MAX_VOCABULARY, 0);
+    char *copy = model_allocate(model, NAME_BYTES, error);
+    const char *architecture = model->shape.expert_count ? "qwen35moe" : "qwen35";
+    model->name = copy && name.length > 0 ? text_printable(name, copy, NAME_BYTES) : architecture;
+    return copy != NULL;
 }
 
 void tensor_copy_rows(const Tensor *tensor, size_t first, size_t count, uint8_t *out) {
@@ -105,19 +143,23 @@ static bool copy_tensors(Model *copy, const Model *model, Error *error) {
     return copied;
 }
 
-// The system would grant the memory, and kill the process for using it.
-static bool check_room(const Model *model, Error *error) {
-    size_t needed = 0, machine = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
+size_t model_bytes(const Model *model) {
+    size_t bytes = 0;
     for (int i = 0; i < model->storage->entry_count; i++)
-        needed += tensor_bytes(model->storage->entries[i].tensor);
-    return needed <= machine / 4 * 3 || error_set(error, ERROR_LIMIT,
-                                                  "too little memory: the weights take %s of this machine's %s; use a "
-                                                  "card, or a smaller shape such as seeded:35b,layers=8",
-                                                  units_size(needed).text, units_size(machine).text);
+        bytes += tensor_bytes(model->storage->entries[i].tensor);
+    return bytes;
+}
+
+// The system would grant the memory, and kill the process for using it.
+bool model_check_room(const Model *model, const char *remedy, Error *error) {
+    size_t needed = model_bytes(model), machine = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
+    return needed <= machine / 4 * 3 ||
+           error_set(error, ERROR_LIMIT, "too little memory: the weights take %s of this machine's %s; %s",
+                     units_size(needed).text, units_size(machine).text, remedy);
 }
 
 Model *model_materialise(const Model *model, Error *error) {
-    if (!check_room(model, error))
+    if (!model_check_room(model, "use a card, or a smaller shape such as seeded:35b,layers=8", error))
         return NULL;
     Model *copy = model_new();
     struct ModelStorage *storage = copy->storage;

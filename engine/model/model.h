@@ -79,9 +79,18 @@ typedef struct {
     struct ModelStorage *storage;
 } Model;
 
-// `source` is the path of a GGUF file, or "seeded:SHAPE" for seeded weights of a real model's shapes and types.
+// How the matrices of a safetensors folder are kept. Either way they are copied into memory.
+typedef enum { WEIGHTS_Q8_0, WEIGHTS_STORED } FolderWeights;
+
+// `source` is the path of a GGUF file or of a safetensors folder, or "seeded:SHAPE" for seeded weights of a real
+// model's shapes and types.
+Model *model_open_as(const char *source, FolderWeights weights, Error *error);
+// The same with WEIGHTS_Q8_0.
 Model *model_open(const char *source, Error *error);
 void model_close(Model *model);
+
+// Fails if the file `name`, the config.json of a safetensors model, shows that Baton cannot run that model.
+bool model_check_config(const char *folder, const char *name, Error *error);
 
 // A digest of the shape and of every byte of every weight.
 void model_fingerprint(const Model *model, uint8_t fingerprint[FINGERPRINT_BYTES]);

@@ -1,6 +1,7 @@
 // `baton bench`: which rows to measure, and their report.
 #include "cli/bench.h"
 
+#include "cli/bench_load.h"
 #include "cli/command.h"
 #include "common/buffer.h"
 #include "common/clock.h"
@@ -10,7 +11,7 @@
 
 #include <json-c/json.h>
 
-enum { MAX_SIZE = 1 << 24, MAX_STREAMS = 1024, DEFAULT_PROMPT = 512, DEFAULT_GENERATED = 128 };
+enum { MAX_STREAMS = 1024 };
 
 #define FIELD(name) OPTION_FIELD(BenchSettings, name)
 
@@ -38,6 +39,8 @@ static const Option url_options[] = {
     {"url", OPTION_STRING, FIELD(url), "URL",
      "measure this OpenAI endpoint, such as http://127.0.0.1:8080; -m names its model"},
     {"api-key", OPTION_STRING, FIELD(api_key), "KEY", "its key"},
+    {"chat", OPTION_FLAG, FIELD(chat), NULL, "send loads as chats, with a common word for each token"},
+    {"extra-body", OPTION_STRING, FIELD(extra_body), "JSON", "fields to add to every request; null removes one"},
     {"token-limit", OPTION_INTEGER, FIELD(token_limit), "N", "prompts are token ids below this", .preset = "1000",
      .min = 2},
     {"turn", OPTION_LIST, FIELD(turns), "N,...", "time a next turn of 64 new tokens at these depths"},
@@ -247,9 +250,25 @@ static bool measure_rows(const BenchSettings *settings, Bencher *bencher, Rows *
     return true;
 }
 
+static bool run_loads(const BenchSettings *settings, const StringList *loads, Error *error) {
+    if (!settings->url)
+        return error_set(error, ERROR_INVALID, "a load such as \"%s\" needs --url; a model is named with -m",
+                         loads->items[0]);
+    if (settings->prompts.count || settings->prompt_depths.count || settings->generated.count ||
+        settings->depths.count || settings->streams.count || settings->rounds.count || settings->turns.count ||
+        settings->rerendered_turns.count || settings->which_turns != TURNS_BOTH)
+        return error_set(error, ERROR_INVALID, "rows and loads do not go together: run one, then the other");
+    return bench_loads(settings, loads, error);
+}
+
 static bool run_bench(void *argument, const StringList *operands, Error *error) {
-    (void)operands;
     BenchSettings *settings = argument;
+    if (operands->count) {
+        settings->seed = settings->seed ? settings->seed : clock_wall_ms();
+        return run_loads(settings, operands, error);
+    }
+    if (settings->chat)
+        return error_set(error, ERROR_INVALID, "--chat is for loads: rows need exact counts of tokens");
     Rows rows = {0};
     Bencher *bencher = NULL;
     if (list_rows(settings, &rows, error)) {
@@ -275,11 +294,18 @@ static const OptionGroup groups[] = {
 
 const Command bench_command = {
     .name = "bench",
-    .summary = "Measure prefill, decode and next turns, in this process or through a server",
+    .summary = "Measure prefill, decode and next turns, or put a server under load",
+    .operands = "[LOAD]...",
     .examples =
         "  baton bench -m seeded:35b -p 2k,8k,32k -d 0,32k --streams 8,32,64\n"
         "  baton bench --url http://127.0.0.1:8080 -p 8k -d 0 --turn 8k,32k --rerendered-turn 8k\n"
-        "  baton bench --url http://127.0.0.1:8080 --turn 32k --seed 1 --only-turn first   # restart, then second\n",
+        "  baton bench --url http://127.0.0.1:8080 --turn 32k --seed 1 --only-turn first   # restart, then second\n"
+        "  baton bench --url http://127.0.0.1:8080 conversations=100,rate=2,turns=5,prompt=8k,think=10s\n"
+        "  baton bench --url http://127.0.0.1:8080 trace=mooncake.jsonl,speed=0.5,conversations=1000\n"
+        "\nLoads run side by side. Each is a list of settings, with commas between them:\n"
+        "  any load   conversations=N  concurrency=N  start=TIME  background\n"
+        "  made up    turns=N  prompt=TOKENS  message=TOKENS  reply=TOKENS  think=TIME  rate=PER_SECOND\n"
+        "  replayed   trace=FILE  speed=FACTOR\n",
     .groups = groups,
     .settings_size = sizeof(BenchSettings),
     .run = run_bench,

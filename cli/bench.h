@@ -1,5 +1,6 @@
 // `baton bench` makes a list of rows (bench.c) and has each measured, either on an engine in this process
-// (bench_engine.c) or at a client of an HTTP endpoint (bench_url.c).
+// (bench_engine.c) or at a client of an HTTP endpoint (bench_url.c). Or it runs loads on an endpoint
+// (bench_load.h).
 #pragma once
 
 #include "cli/engine_options.h"
@@ -7,17 +8,18 @@
 typedef enum { BENCH_PREFILL, BENCH_DECODE, BENCH_ROUND, BENCH_TURN, BENCH_RERENDERED_TURN } BenchKind;
 typedef enum { TURNS_BOTH, TURNS_FIRST, TURNS_SECOND } BenchTurns;
 
-enum { TURN_TOKENS = 64, RERENDERED_TOKENS = 2, MAX_REPETITIONS = 100 };
+enum { TURN_TOKENS = 64, RERENDERED_TOKENS = 2, SHORT_TOKENS = 8, DEFAULT_PROMPT = 512, DEFAULT_GENERATED = 128 };
+enum { MAX_SIZE = 1 << 24, MAX_REPETITIONS = 100 };
 
 typedef struct {
     EngineSettings engine;
-    const char *url, *api_key;
+    const char *url, *api_key, *extra_body;
     StringList prompts, prompt_depths, generated, depths, streams, rounds, turns, rerendered_turns;
     int stream_depth, repetitions, token_limit, draft_vocabulary;
     enum { SAMPLING_GREEDY, SAMPLING_RECOMMENDED } sampling;
     BenchTurns which_turns;
     int64_t seed;
-    bool json;
+    bool json, chat;
 } BenchSettings;
 
 typedef struct {

@@ -1,25 +1,48 @@
-// Sends streamed completions to an OpenAI endpoint, all at once from one thread, and notes when their tokens arrive.
+// Sends streamed requests to an OpenAI endpoint, each on a connection of its own and all from one event loop, and notes
+// when their tokens arrive. Times are those of clock_seconds().
 #pragma once
 
-#include "common/array.h"
-#include "common/buffer.h"
-#include "common/error.h"
+#include "cli/bench_body.h"
 
-#include <stdint.h>
+#include <event2/event.h>
+
+typedef struct Client Client;
 
 typedef struct {
-    double seconds; // since the requests were sent
-    int tokens;     // so far
+    double seconds;
+    int tokens; // so far. Without token ids, an event counts as one
 } Arrival;
 
-typedef struct {
-    Buffer body; // the request, which the caller writes
+typedef struct Completion {
+    // The caller's. Only `on_end` may free the completion.
+    void (*on_first_token)(void *context); // may be NULL
+    void (*on_end)(void *context);
+    void *context;
+
+    double sent_seconds, end_seconds;
     ARRAY(Arrival) arrivals;
-    double end_seconds;
-    int completion_tokens, cached_tokens; // as the server reports them, else -1
+    int prompt_tokens, completion_tokens, cached_tokens; // as the server reports them, else -1
     char tier[16];
+    Error error; // has a status if it failed
+
+    struct Call *call;
 } Completion;
 
-// `url` is the server's, with or without "/v1".
-bool completions_run(const char *url, const char *api_key, Completion *completions, int count, Error *error);
+// Fails unless the server answers a short request, which also warms it up.
+Client *client_open(const BenchSettings *settings, Error *error);
+// After all its completions are freed.
+void client_close(Client *client);
+// Completions advance while the caller runs this loop.
+struct event_base *client_loop(const Client *client);
+
+// The completion is zeroed but for the caller's fields, and must not move.
+void client_send(Client *client, Completion *completion, const BenchPrompt *prompt, int max_tokens, bool wants_ids);
+// Runs the loop for completions that were sent with no `on_end`, until all have ended or one has failed.
+bool client_wait(Client *client, Error *error);
+
+// When its first token came; its end, if no event held one.
+double completion_first_seconds(const Completion *completion);
+// The tokens that each one counted in `arrivals` stands for, by the server's own count.
+double completion_scale(const Completion *completion);
+// Hangs up if it has not ended.
 void completion_free(Completion *completion);

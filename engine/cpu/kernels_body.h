@@ -71,9 +71,7 @@ INLINE Vector sigmoid(Vector x) {
 INLINE void decode_fp4_row(const uint8_t *row, float *out) {
     int8_t codes[HEAD_SIZE];
     for (size_t at = 0; at < HEAD_SIZE; at += QUANT_GROUP) {
-        Sixteen nibbles;
-        memcpy(&nibbles, row + at / 2, sizeof nibbles);
-        Sixteen low = nibbles & 15, high = nibbles >> 4;
+        Sixteen nibbles = load_sixteen(row + at / 2), low = nibbles & 15, high = nibbles >> 4;
         Sixteen early = __builtin_shufflevector(low, high, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
         Sixteen late = __builtin_shufflevector(low, high, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31);
         look_up(doubled_e2m1, &early, codes + at);

@@ -139,17 +139,10 @@ INLINE void multiply_as(TensorType type, const Product *product, float *scratch)
 // Each type gets a copy of the loops in which it is a constant.
 TARGET static void multiply(const Product *product, float *scratch) {
     switch (product->type) {
-#define MULTIPLY_AS(type)                                                                                              \
-    case type:                                                                                                         \
-        multiply_as(type, product, scratch);                                                                           \
-        break
-        MULTIPLY_AS(TYPE_F32);
-        MULTIPLY_AS(TYPE_F16);
-        MULTIPLY_AS(TYPE_BF16);
-        MULTIPLY_AS(TYPE_Q8_0);
-        MULTIPLY_AS(TYPE_MXFP4);
-        MULTIPLY_AS(TYPE_Q4_K);
-        MULTIPLY_AS(TYPE_Q5_K);
-        MULTIPLY_AS(TYPE_Q6_K);
+#define MULTIPLY_AS(name, ...)                                                                                         \
+    case TYPE_##name:                                                                                                  \
+        multiply_as(TYPE_##name, product, scratch);                                                                    \
+        break;
+        FOR_EACH_TENSOR_TYPE(MULTIPLY_AS)
     }
 }

@@ -41,6 +41,18 @@ struct RowPair {
     __device__ uint32_t scales(int step) const {
         return pack_pair(groups[0][step / 2].scales[step % 2], groups[1][step / 2].scales[step % 2]);
     }
+
+    // The weights that the code `centre` stands for.
+    __device__ uint32_t offsets(int step, int centre) const {
+        const QuantGroup &upper = groups[0][step / 2], &lower = groups[1][step / 2];
+        return pack_pair((float)centre * upper.scales[0] - upper.minimum,
+                         (float)centre * lower.scales[0] - lower.minimum);
+    }
+
+    // The code's place among a step's two words of bytes.
+    __device__ uint32_t byte(int t, int step, int r, int element) const {
+        return (uint32_t)(code(t, step, r, element) + 128) << (r % 2 * 16 + element * 8);
+    }
 };
 
 template <int CODE_WORDS, int SCALE_WORDS>
@@ -58,7 +70,9 @@ struct Unit {
             run<4>(codes + word, (word * WARP + lane * 4) * 4, move);
         constexpr int REST = CODE_WORDS % 4, DONE = CODE_WORDS - REST;
         run<REST>(codes + DONE, (DONE * WARP + lane * REST) * 4, move);
-        run<SCALE_WORDS>(scales, (CODE_WORDS * WARP + lane / 4 * SCALE_WORDS) * 4, move);
+        constexpr int SECOND = SCALE_WORDS > 4 ? SCALE_WORDS - 4 : 0, FIRST = SCALE_WORDS - SECOND;
+        run<FIRST>(scales, (CODE_WORDS * WARP + lane / 4 * FIRST) * 4, move);
+        run<SECOND>(scales + FIRST, (CODE_WORDS * WARP + 8 * FIRST + lane / 4 * SECOND) * 4, move);
     }
 
     __device__ void load_shared(const uint8_t *unit) {
@@ -88,7 +102,7 @@ struct Unit {
 
 struct UnitQ8 : Unit<8, 2> {
     __device__ void pack(const RowPair &rows, int t, int step, int r, int element) {
-        codes[2 * step + r / 2] |= (uint32_t)(rows.code(t, step, r, element) + 128) << (r % 2 * 16 + element * 8);
+        codes[2 * step + r / 2] |= rows.byte(t, step, r, element);
         scales[step / 2] = rows.scales(step);
     }
 
@@ -99,9 +113,51 @@ struct UnitQ8 : Unit<8, 2> {
     }
 };
 
-// Four bits of each code in a word for each step, and the rest in further words. Six-bit codes are signed and have a
-// scale for each step; narrower ones have a scale and an offset for two steps. Codes are centred before scaling.
-template <int BITS>
+// Holds any quantised type, for a gate and an up whose types have no narrower format in common.
+struct UnitMixed : Unit<8, 6> {
+    __device__ void pack(const RowPair &rows, int t, int step, int r, int element) {
+        codes[2 * step + r / 2] |= rows.byte(t, step, r, element);
+        scales[step] = rows.scales(step);
+        scales[4 + step / 2] = rows.offsets(step, 0);
+    }
+
+    __device__ void unpack(uint32_t (&a)[4], int step, int) const {
+#pragma unroll
+        for (int r = 0; r < 4; r++)
+            a[r] = pair_fma(bytes_to_pair(codes[2 * step + r / 2], r % 2), pair_spread(scales[step], r % 2),
+                            pair_spread(scales[4 + step / 2], r % 2));
+    }
+};
+
+// Nibbles that index IQ4's codes, which are held in four registers.
+struct UnitIq4 : Unit<4, 2> {
+    __device__ void pack(const RowPair &rows, int t, int step, int r, int element) {
+        int code = rows.code(t, step, r, element), nibble = 0;
+        while (quant_iq4_code(nibble) < code)
+            nibble++;
+        codes[step] |= (uint32_t)nibble << (8 * r + 4 * element);
+        scales[step / 2] = rows.scales(step);
+    }
+
+    __device__ static uint32_t look_up(int half, uint32_t nibbles) {
+        uint64_t table = quant_iq4_codes(half) ^ 0x8080808080808080u; // plus 128, as bytes_to_pair() takes them
+        return __byte_perm((uint32_t)table, (uint32_t)(table >> 32), nibbles & 0x7777);
+    }
+
+    __device__ void unpack(uint32_t (&a)[4], int step, int) const {
+#pragma unroll
+        for (int r = 0; r < 4; r++) {
+            uint32_t nibbles = codes[step] >> (r / 2 * 16);
+            uint32_t bytes =
+                __byte_perm(look_up(0, nibbles), look_up(1, nibbles), mask_or(nibbles >> 1, 0x4444, 0x3210));
+            a[r] = pair_mul(bytes_to_pair(bytes, r % 2), pair_spread(scales[step / 2], r % 2));
+        }
+    }
+};
+
+// Four bits of each code in a word for each step, and the rest in further words. Signed codes have a scale for each
+// step; the others have a scale and an offset for two steps. Codes are centred before scaling.
+template <int BITS, bool IS_SIGNED>
 struct UnitNarrow : Unit<BITS, 4> {
     using Unit<BITS, 4>::codes, Unit<BITS, 4>::scales;
     static constexpr int EXTRA = BITS - 4, CENTRE = 1 << (BITS - 1);
@@ -113,14 +169,11 @@ struct UnitNarrow : Unit<BITS, 4> {
     }
 
     __device__ void pack(const RowPair &rows, int t, int step, int r, int element) {
-        uint32_t code = rows.code(t, step, r, element) + (BITS == 6 ? CENTRE : 0);
+        uint32_t code = rows.code(t, step, r, element) + (IS_SIGNED ? CENTRE : 0);
         codes[step] |= (code & 15) << (4 * r + 16 * element);
         if constexpr (EXTRA > 0)
             codes[4 + extra_bit(step, r) / 16] |= code >> 4 << (extra_bit(step, r) % 16 + r % 2 * 4 + 16 * element);
-        const QuantGroup &upper = rows.groups[0][step / 2], &lower = rows.groups[1][step / 2];
-        scales[step] = BITS == 6 || step % 2 == 0 ? rows.scales(step)
-                                                  : pack_pair(CENTRE * upper.scales[0] - upper.minimum,
-                                                              CENTRE * lower.scales[0] - lower.minimum);
+        scales[step] = IS_SIGNED || step % 2 == 0 ? rows.scales(step) : rows.offsets(step, CENTRE);
     }
 
     __device__ void unpack(uint32_t (&a)[4], int step, int) const {
@@ -137,7 +190,7 @@ struct UnitNarrow : Unit<BITS, 4> {
                                ((1 << EXTRA) - 1) * 0x00100010 << place, pair);
             }
             pair = pair_sub(pair, base | CENTRE * 0x00010001 << place);
-            a[r] = BITS == 6
+            a[r] = IS_SIGNED
                        ? pair_mul(pair, pair_spread(scales[step], r % 2))
                        : pair_fma(pair, pair_spread(scales[step & 2], r % 2), pair_spread(scales[step | 1], r % 2));
         }
@@ -205,14 +258,20 @@ __host__ __device__ __forceinline__ void with_format(Format format, Visit visit)
     switch (format) {
     case FORMAT_FP4:
         return visit(FormatTag<UnitFp4>());
+    case FORMAT_IQ4:
+        return visit(FormatTag<UnitIq4>());
     case FORMAT_Q4:
-        return visit(FormatTag<UnitNarrow<4>>());
+        return visit(FormatTag<UnitNarrow<4, false>>());
     case FORMAT_Q5:
-        return visit(FormatTag<UnitNarrow<5>>());
+        return visit(FormatTag<UnitNarrow<5, false>>());
+    case FORMAT_Q3:
+        return visit(FormatTag<UnitNarrow<4, true>>());
     case FORMAT_Q6:
-        return visit(FormatTag<UnitNarrow<6>>());
+        return visit(FormatTag<UnitNarrow<6, true>>());
     case FORMAT_Q8:
         return visit(FormatTag<UnitQ8>());
+    case FORMAT_MIXED:
+        return visit(FormatTag<UnitMixed>());
     case FORMAT_F16:
         return visit(FormatTag<UnitFloat<1>>());
     case FORMAT_F32:

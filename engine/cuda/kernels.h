@@ -35,7 +35,18 @@ void trace_print_all(void);
 // ---- Weights (pack.cu) ----
 
 // How weights lie in VRAM: the file's codes, reordered for the tensor cores. See formats.cuh.
-typedef enum { FORMAT_FP4, FORMAT_Q4, FORMAT_Q5, FORMAT_Q6, FORMAT_Q8, FORMAT_F16, FORMAT_F32 } Format;
+typedef enum {
+    FORMAT_FP4,
+    FORMAT_IQ4,
+    FORMAT_Q4,
+    FORMAT_Q5,
+    FORMAT_Q3,
+    FORMAT_Q6,
+    FORMAT_Q8,
+    FORMAT_MIXED,
+    FORMAT_F16,
+    FORMAT_F32
+} Format;
 
 enum { UNIT_ROWS = 16, UNIT_COLUMNS = 64, BAND_ROWS = 256, MAX_SOURCES = 4 };
 

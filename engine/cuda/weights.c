@@ -67,10 +67,20 @@ static Format format_of(const Tensor *tensor) {
     switch (tensor->type) {
     case TYPE_MXFP4:
         return FORMAT_FP4;
+    case TYPE_IQ4_NL:
+    case TYPE_IQ4_XS:
+        return FORMAT_IQ4;
+    case TYPE_IQ3_S:
+    case TYPE_Q4_0:
+    case TYPE_Q4_1:
     case TYPE_Q4_K:
         return FORMAT_Q4;
+    case TYPE_Q5_0:
+    case TYPE_Q5_1:
     case TYPE_Q5_K:
         return FORMAT_Q5;
+    case TYPE_Q3_K:
+        return FORMAT_Q3;
     case TYPE_Q6_K:
         return FORMAT_Q6;
     case TYPE_Q8_0:
@@ -86,9 +96,9 @@ static Format format_of(const Tensor *tensor) {
 
 // The narrowest format that loses nothing of either.
 static Format common_format(Format a, Format b) {
-    if (a == b || (MIN(a, b) == FORMAT_Q4 && MAX(a, b) == FORMAT_Q5))
-        return MAX(a, b);
-    return MAX(MAX(a, b), FORMAT_F16);
+    Format narrow = MIN(a, b), wide = MAX(a, b);
+    bool holds = a == b || (narrow == FORMAT_Q4 && wide == FORMAT_Q5) || (narrow == FORMAT_Q3 && wide == FORMAT_Q6);
+    return holds ? wide : MAX(wide, FORMAT_MIXED);
 }
 
 // The tensors stay in staging until the next call.

@@ -32,9 +32,8 @@ static bool bind(const Model *model, Tensor *tensor, bool is_matrix, Bound *boun
     const char *type_name = tensor_type_name(stored->type);
     if (quant_block((TensorType)stored->type).weights == 0)
         return error_set(error, ERROR_INVALID,
-                         "tensor %s has type %s (id %u), and Baton reads F32, F16, BF16, Q8_0, MXFP4, Q4_K, Q5_K and "
-                         "Q6_K; choose a file such as Q4_K_M, Q8_0 or MXFP4_MOE",
-                         tensor->name, type_name ? type_name : "unknown", stored->type);
+                         "tensor %s has type %s (id %u), and Baton reads only%s; choose a file such as Q4_K_M or Q8_0",
+                         tensor->name, type_name ? type_name : "unknown", stored->type, tensor_types_read);
     if (!is_matrix && stored->type != TYPE_F32)
         return error_set(error, ERROR_INVALID, "tensor %s has type %s, and must be F32", tensor->name, type_name);
     array_push(bound, stored);

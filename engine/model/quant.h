@@ -1,7 +1,7 @@
 // The weight types, each described once for both back ends. A row is read in groups of 32 weights.
 #pragma once
 
-#include "common/portable.h"
+#include "engine/model/iq3_grid.h"
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -12,10 +12,18 @@
 typedef enum {
     TYPE_F32 = 0,
     TYPE_F16 = 1,
+    TYPE_Q4_0 = 2,
+    TYPE_Q4_1 = 3,
+    TYPE_Q5_0 = 6,
+    TYPE_Q5_1 = 7,
     TYPE_Q8_0 = 8,
+    TYPE_Q3_K = 11,
     TYPE_Q4_K = 12,
     TYPE_Q5_K = 13,
     TYPE_Q6_K = 14,
+    TYPE_IQ4_NL = 20,
+    TYPE_IQ3_S = 21,
+    TYPE_IQ4_XS = 23,
     TYPE_BF16 = 30,
     TYPE_MXFP4 = 39,
 } TensorType;
@@ -34,27 +42,22 @@ typedef struct {
     float minimum;
 } QuantGroup;
 
+// Each type, with the weights and the bytes of its block.
+// clang-format off
+#define FOR_EACH_TENSOR_TYPE(X)                                             \
+    X(F32, 1, 4) X(F16, 1, 2) X(BF16, 1, 2) X(Q8_0, 32, 34) X(MXFP4, 32, 17) \
+    X(Q4_0, 32, 18) X(Q4_1, 32, 20) X(Q5_0, 32, 22) X(Q5_1, 32, 24)         \
+    X(Q3_K, 256, 110) X(Q4_K, 256, 144) X(Q5_K, 256, 176) X(Q6_K, 256, 210) \
+    X(IQ4_NL, 32, 18) X(IQ4_XS, 256, 136) X(IQ3_S, 256, 110)
+// clang-format on
+
 PORTABLE QuantBlock quant_block(TensorType type) {
-    const QuantBlock f32 = {1, 4}, half = {1, 2}, q8_0 = {32, 34}, mxfp4 = {32, 17};
-    const QuantBlock q4_k = {256, 144}, q5_k = {256, 176}, q6_k = {256, 210}, unknown = {0, 0};
-    switch (type) {
-    case TYPE_F32:
-        return f32;
-    case TYPE_F16:
-    case TYPE_BF16:
-        return half;
-    case TYPE_Q8_0:
-        return q8_0;
-    case TYPE_MXFP4:
-        return mxfp4;
-    case TYPE_Q4_K:
-        return q4_k;
-    case TYPE_Q5_K:
-        return q5_k;
-    case TYPE_Q6_K:
-        return q6_k;
-    }
-    return unknown;
+    QuantBlock block = {0, 0};
+#define QUANT_BLOCK(name, weight_count, byte_count)                                                                    \
+    if (type == TYPE_##name)                                                                                           \
+        block.weights = (weight_count), block.bytes = (byte_count);
+    FOR_EACH_TENSOR_TYPE(QUANT_BLOCK)
+    return block;
 }
 
 PORTABLE bool quant_is_float(TensorType type) {
@@ -86,13 +89,84 @@ PORTABLE float quant_mxfp4_scale(uint8_t exponent) {
     return float_from_bits(exponent < 2 ? 0x00200000u << exponent : (uint32_t)(exponent - 1) << 23);
 }
 
+// Four bits of code i, where 16 bytes hold a group's first half in their lower bits and its second in the upper.
+PORTABLE int quant_nibble(const uint8_t *nibbles, int i) {
+    return nibbles[i % 16] >> (i / 16 * 4) & 15;
+}
+
 PORTABLE void quant_unpack_mxfp4(const uint8_t *block, QuantGroup *out) {
     out->scales[0] = quant_mxfp4_scale(block[0]);
     for (int i = 0; i < QUANT_GROUP; i++) {
-        int nibble = block[1 + i % 16] >> (i / 16 * 4) & 15;
-        int magnitude = (int)(0xc8643210u >> (nibble & 7) * 4 & 15);
+        int nibble = quant_nibble(block + 1, i), magnitude = (int)(0xc8643210u >> (nibble & 7) * 4 & 15);
         out->codes[i] = (int8_t)(nibble & 8 ? -magnitude : magnitude);
     }
+}
+
+// Q4_0, Q4_1, Q5_0 and Q5_1: a scale, an offset in the _1 types, fifth bits in the Q5 types, and nibbles.
+PORTABLE bool quant_has_fifth_bits(TensorType type) {
+    return type == TYPE_Q5_0 || type == TYPE_Q5_1;
+}
+
+PORTABLE bool quant_has_offset(TensorType type) {
+    return type == TYPE_Q4_1 || type == TYPE_Q5_1;
+}
+
+PORTABLE void quant_unpack_plain(TensorType type, const uint8_t *block, QuantGroup *out) {
+    bool five_bits = quant_has_fifth_bits(type);
+    const uint8_t *fifth = block + (quant_has_offset(type) ? 4 : 2), *nibbles = fifth + (five_bits ? 4 : 0);
+    out->scales[0] = half_at(block);
+    out->minimum = quant_has_offset(type) ? -half_at(block + 2) : out->scales[0] * (five_bits ? 16.0f : 8.0f);
+    for (int i = 0; i < QUANT_GROUP; i++)
+        out->codes[i] = (int8_t)(quant_nibble(nibbles, i) | (five_bits ? (fifth[i / 8] >> i % 8 & 1) << 4 : 0));
+}
+
+// The 16 codes of IQ4_NL and IQ4_XS, from -127 to 113: eight signed bytes in each half, the first lowest.
+PORTABLE uint64_t quant_iq4_codes(int half) {
+    return half ? 0x7159453526190d01u : 0xf6eaddcfbfad9881u;
+}
+
+PORTABLE int8_t quant_iq4_code(int nibble) {
+    return (int8_t)(quant_iq4_codes(nibble / 8) >> nibble % 8 * 8);
+}
+
+PORTABLE int quant_iq4_xs_scale(const uint8_t *block, int j) {
+    return ((block[4 + j / 2] >> j % 2 * 4 & 15) | (block[2 + j / 4] >> j % 4 * 2 & 3) << 4) - 32;
+}
+
+PORTABLE void quant_unpack_iq4(const uint8_t *block, int j, bool is_xs, QuantGroup *out) {
+    out->scales[0] = half_at(block) * (is_xs ? (float)quant_iq4_xs_scale(block, j) : 1);
+    for (int i = 0; i < QUANT_GROUP; i++)
+        out->codes[i] = quant_iq4_code(quant_nibble(block + (is_xs ? 8 + 16 * j : 2), i));
+}
+
+PORTABLE int quant_iq3_s_scale(const uint8_t *block, int j) {
+    return 1 + 2 * (block[106 + j / 2] >> j % 2 * 4 & 15);
+}
+
+// The sizes of weights 4 * k to 4 * k + 3 of group j.
+PORTABLE uint32_t quant_iq3_s_sizes(const uint8_t *block, int j, int k) {
+    return iq3_grid(block[2 + 8 * j + k] | (block[66 + j] >> k & 1) << 8);
+}
+
+// Its weights are the odd multiples of a step, from -15 to 15, which are 16 codes two steps apart.
+PORTABLE void quant_unpack_iq3_s(const uint8_t *block, int j, QuantGroup *out) {
+    float step = half_at(block) * (float)quant_iq3_s_scale(block, j);
+    out->scales[0] = 2 * step;
+    out->minimum = 15 * step;
+    for (int i = 0; i < QUANT_GROUP; i++) {
+        int size = (int)(quant_iq3_s_sizes(block, j, i / 4) >> i % 4 * 8 & 15);
+        out->codes[i] = (int8_t)((15 + (block[74 + 4 * j + i / 8] >> i % 8 & 1 ? -size : size)) / 2);
+    }
+}
+
+PORTABLE void quant_unpack_q3_k(const uint8_t *block, int j, QuantGroup *out) {
+    const uint8_t *low = block + 32 + j / 4 * 32, *packed = block + 96;
+    for (int n = 2 * j; n < 2 * j + 2; n++) {
+        int scale = (packed[n % 8] >> n / 8 * 4 & 15) | (packed[8 + n % 4] >> n / 4 * 2 & 3) << 4;
+        out->scales[n - 2 * j] = half_at(block + 108) * (float)(scale - 32);
+    }
+    for (int i = 0; i < QUANT_GROUP; i++)
+        out->codes[i] = (int8_t)(((low[i] >> j % 4 * 2 & 3) | (block[i] >> j & 1) << 2) - 4);
 }
 
 // Q4_K, or Q5_K, which adds a plane of fifth bits before the nibbles.
@@ -117,18 +191,25 @@ PORTABLE void quant_unpack_q6_k(const uint8_t *block, int j, QuantGroup *out) {
 // Unpacks group number `group` of a row of a quantised type.
 PORTABLE void quant_unpack(TensorType type, const uint8_t *row, size_t group, QuantGroup *out) {
     const uint8_t *block = row + quant_bytes(type, group * QUANT_GROUP);
+    int j = (int)(group % 8);
     out->minimum = 0;
-    if (type == TYPE_Q6_K) {
-        quant_unpack_q6_k(block, (int)(group % 8), out);
+    if (type == TYPE_Q6_K || type == TYPE_Q3_K) {
+        type == TYPE_Q6_K ? quant_unpack_q6_k(block, j, out) : quant_unpack_q3_k(block, j, out);
         return;
     }
-    if (type == TYPE_MXFP4) {
-        quant_unpack_mxfp4(block, out);
-    } else if (type == TYPE_Q8_0) {
+    if (type == TYPE_Q8_0) {
         out->scales[0] = half_at(block);
         memcpy(out->codes, block + 2, QUANT_GROUP);
+    } else if (type == TYPE_MXFP4) {
+        quant_unpack_mxfp4(block, out);
+    } else if (type == TYPE_Q4_K || type == TYPE_Q5_K) {
+        quant_unpack_k(block, j, type == TYPE_Q5_K, out);
+    } else if (type == TYPE_IQ4_NL || type == TYPE_IQ4_XS) {
+        quant_unpack_iq4(block, j, type == TYPE_IQ4_XS, out);
+    } else if (type == TYPE_IQ3_S) {
+        quant_unpack_iq3_s(block, j, out);
     } else {
-        quant_unpack_k(block, (int)(group % 8), type == TYPE_Q5_K, out);
+        quant_unpack_plain(type, block, out);
     }
     out->scales[1] = out->scales[0];
 }

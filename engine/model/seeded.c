@@ -31,7 +31,7 @@ static bool parse_type(const char *value, int *type, Error *error) {
     for (*type = 0; *type <= TYPE_MXFP4; ++*type)
         if (quant_block((TensorType)*type).weights && strcasecmp(value, tensor_type_name((unsigned)*type)) == 0)
             return true;
-    return error_set(error, ERROR_INVALID, "type \"%s\" is not f32, f16, bf16, q8_0, mxfp4, q4_k, q5_k or q6_k", value);
+    return error_set(error, ERROR_INVALID, "type \"%s\" is not one of%s", value, tensor_types_read);
 }
 
 static bool parse_override(Recipe *recipe, char *override, Error *error) {

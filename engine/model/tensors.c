@@ -138,6 +138,9 @@ int model_tensors(const Model *model, const TensorEntry **entries) {
     return model->storage->entry_count;
 }
 
+#define SPACED_NAME(name, ...) " " #name
+const char tensor_types_read[] = FOR_EACH_TENSOR_TYPE(SPACED_NAME);
+
 const char *tensor_type_name(unsigned type) {
     static const char *const names[] = {
         [0] = "F32",     [1] = "F16",    [2] = "Q4_0",     [3] = "Q4_1",    [6] = "Q5_0",     [7] = "Q5_1",

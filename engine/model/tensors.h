@@ -34,6 +34,8 @@ int model_tensors(const Model *model, const TensorEntry **entries);
 
 // Such as "Q8_0", also for most of the GGUF types that Baton does not read; NULL for an unknown id.
 const char *tensor_type_name(unsigned type);
+// The names of those that it reads, each after a space.
+extern const char tensor_types_read[];
 
 // Writes `count` rows of a tensor as stored, from row `first` counted across its experts, whether it is seeded or not.
 void tensor_copy_rows(const Tensor *tensor, size_t first, size_t count, uint8_t *out);

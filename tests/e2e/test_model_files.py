@@ -56,18 +56,24 @@ def assert_one_model(cluster: Cluster, text: Path, models: Iterable[Path]) -> No
     assert first["perplexity"] > 1 and others and all(other == first for other in others)
 
 
+# Where the halves lie in the blocks of the types that gguf-py decodes but cannot encode.
+SCALES = {"Q3_K": slice(108, 110), "Q4_K": slice(0, 4), "Q5_K": slice(0, 4), "Q6_K": slice(208, 210)}
+SCALES |= dict.fromkeys(["IQ4_NL", "IQ4_XS", "IQ3_S"], slice(0, 2))
+
+
 def encode(values: Any, kind: Any) -> Any:
-    """gguf-py cannot quantise to the K types, so those get random codes and sub-scales under small scales."""
-    halves = {Type.Q4_K: slice(0, 4), Type.Q5_K: slice(0, 4), Type.Q6_K: slice(208, 210)}.get(kind)
+    """The types of SCALES get random codes and sub-scales under small scales."""
+    halves = SCALES.get(kind.name)
     if not halves:
         return gguf.quantize(values, kind)
     random = np.random.default_rng(values.size)
-    blocks = random.integers(0, 256, (values.size // 256, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
+    weights, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = random.integers(0, 256, (values.size // weights, size), np.uint8)
     blocks[:, halves] = random.uniform(0, 1e-4, blocks[:, halves][:, ::2].shape).astype("<f2").view(np.uint8)
     return blocks.reshape(*values.shape[:-1], -1)
 
 
-@pytest.mark.parametrize("name", ["F16", "BF16", "Q8_0", "MXFP4", "Q4_K", "Q5_K", "Q6_K"])
+@pytest.mark.parametrize("name", ["F16", "BF16", "Q8_0", "MXFP4", "Q4_0", "Q4_1", "Q5_0", "Q5_1", *SCALES])
 def test_each_type_decodes_as_in_gguf_py(cluster: Cluster, tiny: Any, tensors: Tensors, text: Path, name: str) -> None:
     kind, twin = Type[name], dict(tensors)
     for tensor in ("token_embd", "blk.0.ssm_out", "blk.1.ssm_alpha", "blk.2.ffn_gate_inp", "blk.3.ffn_down_exps"):

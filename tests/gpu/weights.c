@@ -19,22 +19,28 @@ static void scale_half(uint8_t *half, float factor) {
     half_store(half, half_at(half) * factor);
 }
 
+// Where a type's sub-scales and its halves lie, and by how much random sub-scales exceed seeded ones.
+static const struct {
+    int first, end, half, halves;
+    float growth;
+} scale_layouts[] = {
+    [TYPE_Q8_0] = {.halves = 1},          [TYPE_Q4_0] = {.halves = 1},     [TYPE_Q5_0] = {.halves = 1},
+    [TYPE_IQ4_NL] = {.halves = 1},        [TYPE_Q4_1] = {.halves = 2},     [TYPE_Q5_1] = {.halves = 2},
+    [TYPE_Q3_K] = {96, 108, 108, 1, 5},   [TYPE_Q4_K] = {4, 16, 0, 2, 8},  [TYPE_Q5_K] = {4, 16, 0, 2, 8},
+    [TYPE_Q6_K] = {192, 208, 208, 1, 20}, [TYPE_IQ4_XS] = {2, 8, 0, 1, 5}, [TYPE_IQ3_S] = {106, 110, 0, 1, 40},
+};
+
 static void vary_block(TensorType type, uint8_t *block, uint64_t *seed) {
-    if (type == TYPE_Q8_0) {
-        scale_half(block, (float)(check_random(seed) % 64) / 20 - 1.6f);
-    } else if (type == TYPE_MXFP4) {
+    if (type == TYPE_MXFP4) {
         block[0] = (uint8_t)(block[0] + check_random(seed) % 4 - 2);
-    } else if (type == TYPE_Q6_K) {
-        for (int i = 192; i < 208; i++)
-            block[i] = (uint8_t)check_random(seed);
-        scale_half(block + 208, (float)(1 + check_random(seed) % 3) / 20);
-    } else {
-        for (int i = 4; i < 16; i++)
-            block[i] = (uint8_t)check_random(seed);
-        float factor = (float)(1 + check_random(seed) % 3) / 8;
-        scale_half(block, factor);
-        scale_half(block + 2, factor);
+        return;
     }
+    for (int i = scale_layouts[type].first; i < scale_layouts[type].end; i++)
+        block[i] = (uint8_t)check_random(seed);
+    float factor = scale_layouts[type].end ? (float)(1 + check_random(seed) % 3) / scale_layouts[type].growth
+                                           : (float)(check_random(seed) % 64) / 20 - 1.6f;
+    for (int i = 0; i < scale_layouts[type].halves; i++)
+        scale_half(block + scale_layouts[type].half + 2 * i, factor);
 }
 
 void weights_vary_scales(Model *model) {
@@ -46,6 +52,27 @@ void weights_vary_scales(Model *model) {
              at += quant_block(tensor->type).bytes)
             vary_block(tensor->type, row_of(tensor, 0) + at, &seed);
     }
+}
+
+static void reseed_as(Tensor *tensor, TensorType type) {
+    tensor->type = type;
+    Tensor seeded = *tensor;
+    seeded.data = NULL;
+    tensor_copy_rows(&seeded, 0, (size_t)tensor->rows * (size_t)tensor->experts, row_of(tensor, 0));
+}
+
+void weights_mix_types(Model *model) {
+    static const TensorType pairs[][2] = {
+        {TYPE_Q4_K, TYPE_IQ4_XS}, {TYPE_Q3_K, TYPE_Q4_1}, {TYPE_Q6_K, TYPE_Q3_K},  {TYPE_IQ3_S, TYPE_Q5_0},
+        {TYPE_MXFP4, TYPE_Q8_0},  {TYPE_Q5_K, TYPE_Q6_K}, {TYPE_IQ3_S, TYPE_Q3_K}, {TYPE_IQ4_NL, TYPE_IQ4_XS},
+    };
+    CHECK(2 * model->shape.layer_count == COUNT_OF(pairs));
+    for (size_t i = 0; i < COUNT_OF(pairs); i++) {
+        FeedForward *ffn = i % 2 ? &model->layers[i / 2].shared : &model->layers[i / 2].experts;
+        reseed_as(&ffn->gate, pairs[i][0]);
+        reseed_as(&ffn->up, pairs[i][1]);
+    }
+    weights_vary_scales(model);
 }
 
 static void scale_row(const Tensor *tensor, size_t row, float factor) {

@@ -5,6 +5,8 @@
 
 // Every block and sub-block of a quantised matrix gets a scale of its own.
 void weights_vary_scales(Model *model);
+// From Q8_0, each gate and its up get two types, and then scales of their own.
+void weights_mix_types(Model *model);
 
 // These need the mix of types of seeded:35b.
 void weights_add_loud_channels(Model *model);    // three residual channels are 100 times the rest

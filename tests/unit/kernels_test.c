@@ -7,8 +7,6 @@
 
 #include <stdio.h>
 
-static const TensorType types[] = {TYPE_F32,   TYPE_F16,  TYPE_BF16, TYPE_Q8_0,
-                                   TYPE_MXFP4, TYPE_Q4_K, TYPE_Q5_K, TYPE_Q6_K};
 static float scratch[SCRATCH_FLOATS];
 
 static void for_each_set(void (*check)(const Kernels *kernels)) {
@@ -81,8 +79,8 @@ static void check_products(const Kernels *kernels, TensorType type) {
 }
 
 static void check_all_products(const Kernels *kernels) {
-    for (size_t i = 0; i < COUNT_OF(types); i++)
-        check_products(kernels, types[i]);
+#define CHECK_PRODUCTS(name, ...) check_products(kernels, TYPE_##name);
+    FOR_EACH_TENSOR_TYPE(CHECK_PRODUCTS)
 }
 
 TEST(products_are_exact_in_the_weights_and_the_same_in_a_batch) {

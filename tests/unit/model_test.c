@@ -65,7 +65,7 @@ TEST(what_is_not_a_model_is_refused_by_name) {
     CHECK_FAILS(model_open("seeded:35b,layers", &error), error, "whole number");
     CHECK_FAILS(model_open("seeded:35b,layers=3", &error), error, "both kinds");
     CHECK_FAILS(model_open("seeded:35b,layers=999", &error), error, "number of layers");
-    CHECK_FAILS(model_open("seeded:35b,type=q2_k", &error), error, "q4_k");
+    CHECK_FAILS(model_open("seeded:35b,type=q2_k", &error), error, "Q4_K");
 }
 
 TEST(a_wrong_key_or_tensor_is_named) {
@@ -83,7 +83,7 @@ TEST(a_wrong_key_or_tensor_is_named) {
         {"eos_token_id", 6, "\1", "past the end"},
         {"blk.2.ssm_out.weight", -1, "_", "blk.2.ssm_out.weight is missing"},
         {"blk.2.ssm_out.weight", 5, "\1", "256 x 256 x 1, but"},
-        {"blk.2.ssm_out.weight", 20, "\x17", "IQ4_XS"},
+        {"blk.2.ssm_out.weight", 20, "\x10", "IQ2_XXS"},
         {"blk.2.ssm_out.weight", 20, "\x77", "id 119"},
         {"blk.2.ssm_out.weight", 24, "\1", "not aligned"},
         {"blk.2.ssm_out.weight", 31, "\xff", "cut short"},

@@ -72,6 +72,13 @@ void weights_mix_types(Model *model) {
         reseed_as(&ffn->gate, pairs[i][0]);
         reseed_as(&ffn->up, pairs[i][1]);
     }
+    for (size_t i = 0; i < COUNT_OF(pairs) / 2; i++) {
+        Layer *layer = &model->layers[i];
+        Tensor *gdn[] = {&layer->gdn.qkv, &layer->gdn.gate, &layer->gdn.alpha, &layer->gdn.beta};
+        Tensor *attention[] = {&layer->attention.q, &layer->attention.k, &layer->attention.v, &layer->mixer_output};
+        for (size_t which = 0; which < COUNT_OF(gdn); which++)
+            reseed_as((layer->is_attention ? attention : gdn)[which], pairs[2 * i + which / 2][which % 2]);
+    }
     weights_vary_scales(model);
 }
 

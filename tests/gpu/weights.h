@@ -5,7 +5,7 @@
 
 // Every block and sub-block of a quantised matrix gets a scale of its own.
 void weights_vary_scales(Model *model);
-// From Q8_0, each gate and its up get two types, and then scales of their own.
+// From Q8_0, tensors that share an input get different types, and then scales of their own.
 void weights_mix_types(Model *model);
 
 // These need the mix of types of seeded:35b.

@@ -32,6 +32,8 @@ static const Option action_options[] = {
     {"limit", OPTION_INTEGER, FIELD(limit), "N", "ls: only the first N", .min = 1},
     {"repair", OPTION_FLAG, FIELD(repair), NULL, "verify: drop what is damaged, and copy it back from another store"},
     {"all", OPTION_FLAG, FIELD(all), NULL, "rm: every checkpoint"},
+    {"keep-responses", OPTION_FLAG, FIELD(keep_responses), NULL,
+     "rm: --tenant alone also erases the tenant's stored responses, unless this is given"},
     {"dry-run", OPTION_FLAG, FIELD(dry_run), NULL, "rm: only list what would go"},
     {"replicas", OPTION_INTEGER, FIELD(replicas), "N", "import: copies of each checkpoint", .preset = "2", .min = 1},
     {0},

@@ -14,7 +14,7 @@ typedef struct {
     int64_t older_than_ms;
     enum { SORT_USED, SORT_CREATED, SORT_TOKENS, SORT_HITS, SORT_KEY } sort;
     int limit, replicas;
-    bool json, all, dry_run, repair;
+    bool json, all, dry_run, repair, keep_responses;
 } CacheSettings;
 
 typedef struct {

@@ -19,6 +19,8 @@ static bool list_store(Member *member, Store__List request, CacheListing *listin
         }
         request.has_after = has_more = page->has_next;
         request.after = page->next;
+        // Keys are hashes, so their first byte says how far the walk is.
+        cache_progress("percent listed", has_more && page->next.len ? page->next.data[0] * 100 / 256 : 100, 100);
     }
     return true;
 }

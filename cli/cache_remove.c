@@ -38,11 +38,33 @@ static bool forget(const Cache *cache, const CacheListing *listing, uint64_t *no
     return ok;
 }
 
+// Responses cannot be recomputed, so they go only when a whole tenant does.
+static bool erases_responses(const Cache *cache) {
+    const Store__Filter *filter = &cache->filter;
+    return filter->tenant && !filter->n_keys && !filter->model && !filter->has_used_before_ms &&
+           !cache->settings->keep_responses;
+}
+
+static bool count_responses(const Cache *cache, uint64_t *count, Error *error) {
+    Key tenant = tenant_key(cache->filter.tenant);
+    Store__Name name = name_message(&tenant);
+    for (int i = 0; erases_responses(cache) && i < cache->roster.count; i++) {
+        RpcReply reply;
+        if (!member_ask(cache->roster.members[i], &store_count_responses_method, &(RpcMessage){&name}, CACHE_TIMEOUT_MS,
+                        &reply, error))
+            return false;
+        *count += ((const Store__Count *)reply.header)->count;
+        rpc_reply_free(&reply);
+    }
+    return true;
+}
+
 static bool remove_from_stores(Cache *cache, uint64_t *freed_bytes, Error *error) {
     Store__Removal removal = STORE__REMOVAL__INIT;
     removal.id = seal_random();
     removal.at_ms = clock_wall_ms();
     removal.filter = &cache->filter;
+    removal.has_with_responses = removal.with_responses = erases_responses(cache);
     Store__Remove request = STORE__REMOVE__INIT;
     request.removal = &removal;
     Answer *answers = members_ask(cache->roster.members, cache->roster.count, &store_remove_method,
@@ -60,7 +82,7 @@ static bool remove_from_stores(Cache *cache, uint64_t *freed_bytes, Error *error
 }
 
 // The nodes forget twice: first so that they write none of it back, then whatever they fetched meanwhile.
-static bool remove_listed(Cache *cache, const CacheListing *listing, Error *error) {
+static bool remove_listed(Cache *cache, const CacheListing *listing, uint64_t responses, Error *error) {
     uint64_t freed_bytes = 0, node_count = 0;
     if (!forget(cache, listing, &node_count, error) || !remove_from_stores(cache, &freed_bytes, error) ||
         !forget(cache, listing, &node_count, error))
@@ -69,11 +91,18 @@ static bool remove_listed(Cache *cache, const CacheListing *listing, Error *erro
         json_object *root = json_object_new_object();
         json_add_count(root, "removed", listing->entries.count);
         json_add_count(root, "freed_bytes", freed_bytes);
+        json_add_count(root, "responses", responses);
         json_add_count(root, "nodes", node_count);
         json_print(root);
         return true;
     }
     printf("Removed %zu checkpoints, which frees %s.\n", listing->entries.count, units_size(freed_bytes).text);
+    if (erases_responses(cache))
+        printf("Erased %" PRIu64 " copies of stored responses.\n", responses);
+    else if (cache->filter.tenant)
+        puts("The tenant's stored responses stay.");
+    if (cache->filter.model && !listing->entries.count) // it may have come from the environment
+        printf("Nothing matches, with --model %s.\n", cache->filter.model);
     if (cache->settings->router.url)
         printf("Told %" PRIu64 " nodes to drop them from memory.\n", node_count);
     return true;
@@ -86,14 +115,19 @@ bool cache_rm(Cache *cache, Error *error) {
         return error_set(error, ERROR_INVALID,
                          "say what to remove: either --all, or any of KEY, --tenant, --model and --older-than");
     CacheListing listing = {0};
-    bool ok = cache_list(cache, filter, false, &listing, error);
+    uint64_t responses = 0;
+    bool ok = cache_list(cache, filter, false, &listing, error) && count_responses(cache, &responses, error);
     for (size_t i = 0; ok && i < filter->n_keys && !cache->roster.down_count; i++)
         ok = has_match(&listing, filter->keys[i]) ||
              error_set(error, ERROR_NOT_FOUND, "no checkpoint matches %s, so nothing was removed", filter->keys[i]);
-    if (ok && cache->settings->dry_run)
+    if (ok && cache->settings->dry_run) {
         cache_print_entries(cache, listing.entries.items, listing.entries.count);
-    else if (ok)
-        ok = remove_listed(cache, &listing, error);
+        if (responses)
+            fprintf(stderr, "%" PRIu64 " copies of stored responses would go too, without --keep-responses.\n",
+                    responses);
+    } else if (ok) {
+        ok = remove_listed(cache, &listing, responses, error);
+    }
     cache_listing_free(&listing);
     return ok;
 }

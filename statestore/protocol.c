@@ -19,7 +19,8 @@ const RpcMethod store_hello_method = {100, NULL, &store__hello__descriptor},
                 store_remove_method = {111, &store__remove__descriptor, &store__removed__descriptor},
                 store_removals_method = {112, NULL, &store__removals__descriptor},
                 store_get_response_method = {113, &store__name__descriptor, &store__response__descriptor},
-                store_put_response_method = {114, &store__response_put__descriptor, NULL};
+                store_put_response_method = {114, &store__response_put__descriptor, NULL},
+                store_count_responses_method = {115, &store__name__descriptor, &store__count__descriptor};
 
 enum { MAX_PIECES = 32768, MAX_LINEAGE = 1024, MIN_FINGERPRINT_DIGITS = 8 };
 

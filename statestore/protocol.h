@@ -10,7 +10,7 @@ extern const RpcMethod store_hello_method, store_find_method, store_commit_metho
 extern const RpcMethod store_has_piece_method, store_get_piece_method, store_put_piece_method;
 extern const RpcMethod store_stats_method, store_list_method, store_scrub_method, store_audit_method;
 extern const RpcMethod store_remove_method, store_removals_method;
-extern const RpcMethod store_get_response_method, store_put_response_method;
+extern const RpcMethod store_get_response_method, store_put_response_method, store_count_responses_method;
 
 enum { STORE_MAX_TOKENS = 1 << 22, STORE_MAX_NAME_BYTES = 1024 };
 
@@ -31,6 +31,11 @@ static inline Store__Name name_message(const Key *key) {
     Store__Name name = STORE__NAME__INIT;
     name.key = key_field(key);
     return name;
+}
+
+// The scope of a tenant's stored responses.
+static inline Key tenant_key(const char *tenant) {
+    return key_conversation(&(KeyOwner){tenant}, NULL, 0);
 }
 
 // For what protobuf-c unpacked. Takes NULL.

@@ -11,7 +11,7 @@ void *member_piece(void *member, const Digest *digest, size_t *size, Error *erro
 // Takes a piece from the source and checks it.
 void *checked_piece(PieceSource *source, void *context, const Digest *digest, size_t *size, Error *error);
 
-// Sends only what the store lacks. Between stores, a checkpoint that has been removed since its making is refused.
+// Sends only what the store lacks. A checkpoint that has been removed since its making is refused.
 bool copy_checkpoint(Member *to, const Store__Manifest *manifest, PieceSource *source, void *context, Error *error);
 
 // How often a commit is tried: pieces can be evicted between being seen or sent and being named.

@@ -68,7 +68,8 @@ bool store_fetch(StoreClient *client, const StoreCheckpoint *checkpoint, const b
     }
     // At once, so that the damaged checkpoint is gone by the time that its recomputed successor is put.
     for (int i = 0; i < holding->holders.count; i++)
-        if (digest_is_known(&fetch.suspects[i]) && member_audit(holding->holders.members[i], &fetch.suspects[i]) &&
+        if (digest_is_known(&fetch.suspects[i]) &&
+            member_audit(holding->holders.members[i], holding->manifest, &fetch.suspects[i]) &&
             error->status == ERROR_NOT_FOUND)
             error->status = ERROR_CORRUPT;
     return false;

@@ -32,8 +32,8 @@ static inline bool client_may_be_blind(const StoreClient *client, int silent_cou
 // Tells the holders that it was used, and in the background gives a copy to each of its homes that has none. `suspects`
 // is NULL, or has for each holder a piece that it failed to deliver (else zeros), which that holder is asked to check.
 void client_tend(StoreClient *client, const Holding *holding, bool is_hit, const Digest *suspects);
-// Has a store check a piece, and drop what is damaged. Returns whether anything was.
-bool member_audit(Member *member, const Digest *suspect);
+// Has a store check a piece of the checkpoint, and drop what is damaged. Returns whether anything was.
+bool member_audit(Member *member, const Store__Manifest *manifest, const Digest *suspect);
 
 static inline bool digest_is_known(const Digest *digest) {
     return !key_equal(digest, &(Digest){0});

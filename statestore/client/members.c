@@ -168,7 +168,11 @@ static void greet(Members *members) {
             rpc_client_reconnect(all[i]->control);
             rpc_client_reconnect(all[i]->bulk);
         }
-    Answer *lists = removals_differ(hellos, count)
+    // A hello may have waited for its store to restart, so that the others' are from before a removal.
+    bool is_in_doubt = clock_now_ms() - start_ms >= LOOK_MS;
+    for (int i = 0; i < count; i++)
+        is_in_doubt = is_in_doubt || (hellos[i].ok && !all[i]->is_up);
+    Answer *lists = is_in_doubt || removals_differ(hellos, count)
                         ? members_ask(all, count, &store_removals_method, NULL, LOOKUP_TIMEOUT_MS)
                         : NULL;
     for (int i = 0; i < count; i++) {

@@ -13,9 +13,10 @@ typedef struct {
     Digest suspects[MAX_MEMBERS];
 } Repair;
 
-bool member_audit(Member *member, const Digest *suspect) {
+bool member_audit(Member *member, const Store__Manifest *manifest, const Digest *suspect) {
     Store__Audit audit = STORE__AUDIT__INIT;
-    audit.repair = true;
+    audit.repair = audit.has_checkpoint = true;
+    audit.checkpoint = manifest->key;
     RpcReply reply;
     Error error;
     bool was_damaged = member_ask(member, &store_audit_method, &(RpcMessage){&audit, suspect, sizeof *suspect},
@@ -30,7 +31,7 @@ static void run_repair(void *argument) {
     StoreClient *client = repair->client;
     // With no clean holder, the damaged ones are all there is, and together they still make a whole checkpoint.
     for (int i = 0; repair->sources.count && i < repair->suspected.count && !client->is_closing; i++)
-        member_audit(repair->suspected.members[i], &repair->suspects[i]);
+        member_audit(repair->suspected.members[i], repair->manifest, &repair->suspects[i]);
     for (int i = 0; repair->sources.count && i < repair->targets.count && !client->is_closing; i++) {
         Error error;
         Member *target = repair->targets.members[i];

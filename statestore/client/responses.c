@@ -13,7 +13,7 @@ typedef struct {
 } Lookup;
 
 static bool begin(StoreClient *client, const char *tenant, const char *id, Lookup *lookup, Error *error) {
-    Key scope = key_conversation(&(KeyOwner){tenant}, NULL, 0);
+    Key scope = tenant_key(tenant);
     *lookup = (Lookup){key_content(&scope, id, strlen(id))};
     if (!members_roster(client->members, &lookup->roster, error))
         return false;

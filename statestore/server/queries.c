@@ -47,8 +47,8 @@ bool query_find(const Shelf *shelf, RpcCall *call, Error *error) {
     Txn txn;
     database_read(shelf->directory.checkpoints, &txn);
     found.manifests = manifests;
-    found.n_manifests =
-        checkpoints_find(&txn, field_key(find->root), request->payload, (int)token_count, (int)find->after, manifests);
+    found.n_manifests = checkpoints_find(&txn, &shelf->sieve, field_key(find->root), request->payload, (int)token_count,
+                                         (int)find->after, manifests);
     found.record = record_get(&txn, field_key(find->conversation));
     bool ok = database_read_end(&txn, error) && answer(call, &found);
     for (size_t i = 0; i < found.n_manifests; i++)
@@ -185,7 +185,7 @@ bool query_audit(const Shelf *shelf, RpcCall *call, Error *error) {
     const Store__Audit *audit = request->header;
     KeyList damaged = {0};
     Bytes suspects = {request->payload, request->payload_size};
-    bool ok = upkeep_audit(shelf->directory.checkpoints, suspects, audit->repair, &damaged, error);
+    bool ok = upkeep_audit(shelf->directory.checkpoints, audit, suspects, &damaged, error);
     if (ok && audit->repair && damaged.count)
         log_warn("dropped %zu damaged checkpoints", damaged.count);
     if (ok)
@@ -199,6 +199,12 @@ bool query_remove(const Shelf *shelf, RpcCall *call, Error *error) {
     if (store__removal__get_packed_size(remove->removal) > MAX_REMOVAL_BYTES)
         return error_set(error, ERROR_LIMIT, "one removal can name about %d whole keys; give fewer, or shorter ones",
                          MAX_REMOVAL_BYTES / (KEY_TEXT_BYTES + 3));
+    // Responses go first, since the removal counts as done once the checkpoints have its tombstone.
+    const Store__Removal *removal = remove->removal;
+    if (removal->with_responses && removal->filter->tenant &&
+        !responses_remove(shelf->directory.responses, removal->filter->tenant,
+                          remove->is_late ? removal->at_ms : INT64_MAX, error))
+        return false;
     Store__Removed removed = STORE__REMOVED__INIT;
     return upkeep_remove(shelf->directory.checkpoints, remove, &removed, error) && answer(call, &removed);
 }
@@ -226,6 +232,16 @@ bool query_get_response(const Shelf *shelf, RpcCall *call, Error *error) {
     rpc_reply(call, &(RpcMessage){&header, stored->content.data, stored->content.len});
     message_free(stored);
     return true;
+}
+
+bool query_count_responses(const Shelf *shelf, RpcCall *call, Error *error) {
+    const Key *tenant = named_key(call, error);
+    KeyList keys = {0};
+    bool ok = tenant && responses_list(shelf->directory.responses, tenant, INT64_MAX, &keys, error);
+    Store__Count count = STORE__COUNT__INIT;
+    count.count = keys.count;
+    array_free(&keys);
+    return ok && answer(call, &count);
 }
 
 bool query_put_response(const Shelf *shelf, RpcCall *call, Error *error) {

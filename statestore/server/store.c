@@ -64,6 +64,7 @@ static void run_write(Store *store, RpcCall *call, bool (*write)(Writer *, RpcCa
     X(audit, run_on(store->admins, store, call, query_audit))                                                          \
     X(remove, run_on(store->admins, store, call, query_remove))                                                        \
     X(get_response, run_on(store->readers, store, call, query_get_response))                                           \
+    X(count_responses, run_on(store->readers, store, call, query_count_responses))                                     \
     X(put_response, run_on(store->responders, store, call, query_put_response))                                        \
     X(put_piece, run_write(store, call, writer_put_piece))                                                             \
     X(commit, run_write(store, call, writer_commit))                                                                   \
@@ -125,7 +126,10 @@ static bool prepare(Store *store, const StoreOptions *options, Error *error) {
     if (options->capacity > room - room / 5)
         log_warn("the disk has room for a --capacity of %s; once it is full, new checkpoints will be refused",
                  units_size(room - room / 5).text);
-    return true;
+    Txn txn;
+    database_read(database, &txn);
+    checkpoints_fill_sieve(&txn, &store->shelf.sieve);
+    return database_read_end(&txn, error);
 }
 
 Store *store_open(const StoreOptions *options, Error *error) {
@@ -135,7 +139,7 @@ Store *store_open(const StoreOptions *options, Error *error) {
     store->response_ttl_ms = options->response_ttl_ms;
     if (directory_open(&store->shelf.directory, options->directory, options->access, error) &&
         (options->access == DIRECTORY_READ || prepare(store, options, error))) {
-        store->writer = writer_create(&store->shelf.directory, store->capacity);
+        store->writer = writer_create(&store->shelf.directory, &store->shelf.sieve, store->capacity);
         store->readers = pool_create("store-read", READER_THREADS);
         store->responders = pool_create("store-response", RESPONSE_THREADS);
         store->admins = pool_create("store-admin", ADMIN_THREADS);

@@ -33,6 +33,7 @@ typedef ARRAY(Job) Jobs;
 
 struct Writer {
     const Directory *directory;
+    Sieve *sieve;
     uint64_t capacity;
     Pool *thread;
     int64_t next_warning_ms;
@@ -50,7 +51,8 @@ static void apply_piece(Txn *txn, Job *job, int64_t now_ms) {
 static void apply_commit(Txn *txn, Job *job, int64_t now_ms) {
     const Store__Commit *commit = rpc_request(job->call)->header;
     job->missing.count = 0;
-    job->is_removed = commit->is_copy && removals_cover(txn, commit->manifest);
+    // A removal from a machine whose clock is ahead must not refuse all that is new until then.
+    job->is_removed = removals_cover(txn, commit->manifest, commit->is_copy ? INT64_MAX : now_ms);
     if (job->is_removed)
         return;
     checkpoint_add(txn, commit->manifest, now_ms, &job->missing);
@@ -69,9 +71,16 @@ static void apply_all(Txn *txn, void *context) {
         batch->items[i].apply(txn, &batch->items[i], now_ms);
 }
 
-static bool has_commit(const Jobs *batch) {
+static void apply_uses(Txn *txn, void *context) {
+    Jobs *batch = context;
     for (size_t i = 0; i < batch->count; i++)
-        if (batch->items[i].apply == apply_commit)
+        if (batch->items[i].apply == apply_use)
+            apply_use(txn, &batch->items[i], clock_wall_ms());
+}
+
+static bool has_job(const Jobs *batch, void (*apply)(Txn *, Job *, int64_t)) {
+    for (size_t i = 0; i < batch->count; i++)
+        if (batch->items[i].apply == apply)
             return true;
     return false;
 }
@@ -94,7 +103,7 @@ static bool write_batch(Writer *writer, Jobs *batch, uint64_t bytes, Error *erro
         if (!upkeep_make_room(writer->directory->checkpoints, bytes, extra, error) || !check_disk(writer, bytes, error))
             return false;
         if (database_write(writer->directory->checkpoints, apply_all, batch, false, error))
-            return !has_commit(batch) || database_sync(writer->directory->checkpoints, error);
+            return !has_job(batch, apply_commit) || database_sync(writer->directory->checkpoints, error);
         if (error->status != ERROR_LIMIT)
             return false;
     }
@@ -132,6 +141,8 @@ static void flush(void *argument) {
     uint64_t bytes = take_batch(writer, &batch);
     Error error;
     bool ok = !batch.count || write_batch(writer, &batch, bytes, &error);
+    if (!ok && has_job(&batch, apply_use)) // or what is in use would expire while the disk is full
+        database_write(writer->directory->checkpoints, apply_uses, &batch, false, &(Error){0});
     if (!ok && clock_now_ms() >= writer->next_warning_ms) {
         log_warn("refusing writes: %s", error.message);
         writer->next_warning_ms = clock_now_ms() + WARNING_GAP_MS;
@@ -177,7 +188,10 @@ bool writer_commit(Writer *writer, RpcCall *call, Error *error) {
     if (record_bytes > MAX_RECORD_BYTES)
         return error_set(error, ERROR_LIMIT, "a conversation's record is over %d bytes", MAX_RECORD_BYTES);
     uint64_t bytes = checkpoint_cost(store__manifest__get_packed_size(commit->manifest)) + 2 * row_cost(record_bytes);
-    return manifest_check(commit->manifest, error) && enqueue(writer, (Job){call, apply_commit, bytes}, error);
+    if (!manifest_check(commit->manifest, error))
+        return false;
+    sieve_add(writer->sieve, manifest_key(commit->manifest));
+    return enqueue(writer, (Job){call, apply_commit, bytes}, error);
 }
 
 bool writer_use(Writer *writer, RpcCall *call, Error *error) {
@@ -191,9 +205,9 @@ bool writer_use(Writer *writer, RpcCall *call, Error *error) {
     return true;
 }
 
-Writer *writer_create(const Directory *directory, uint64_t capacity) {
+Writer *writer_create(const Directory *directory, Sieve *sieve, uint64_t capacity) {
     Writer *writer = memory_alloc(1, sizeof *writer);
-    *writer = (Writer){directory, capacity, pool_create("store-write", 1), .lock = PTHREAD_MUTEX_INITIALIZER};
+    *writer = (Writer){directory, sieve, capacity, pool_create("store-write", 1), .lock = PTHREAD_MUTEX_INITIALIZER};
     return writer;
 }
 

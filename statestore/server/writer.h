@@ -4,10 +4,11 @@
 
 #include "statestore/protocol.h"
 #include "statestore/tables/directory.h"
+#include "statestore/tables/sieve.h"
 
 typedef struct Writer Writer;
 
-Writer *writer_create(const Directory *directory, uint64_t capacity);
+Writer *writer_create(const Directory *directory, Sieve *sieve, uint64_t capacity);
 // Answers what is queued first. Takes NULL.
 void writer_destroy(Writer *writer);
 

@@ -27,9 +27,14 @@ Use checkpoint_use(Txn *txn, const Key *key) {
     return use;
 }
 
+void checkpoints_fill_sieve(Txn *txn, Sieve *sieve) {
+    for (Walk walk = {TABLE_USES}; txn_next(txn, &walk);)
+        sieve_add(sieve, (const Key *)walk.key);
+}
+
 // Only the offsets where some checkpoint lies are hashed and looked up: 256 at most, however many share the base.
-size_t checkpoints_find(Txn *txn, const Key *root, const int32_t *tokens, int token_count, int after,
-                        Store__Manifest *found[STORE_MAX_FOUND]) {
+size_t checkpoints_find(Txn *txn, const Sieve *sieve, const Key *root, const int32_t *tokens, int token_count,
+                        int after, Store__Manifest *found[STORE_MAX_FOUND]) {
     KeyChain chain;
     key_chain_init(&chain, root);
     size_t count = 0;
@@ -45,7 +50,7 @@ size_t checkpoints_find(Txn *txn, const Key *root, const int32_t *tokens, int to
             if (position <= after || position > token_count)
                 continue;
             Key key = key_chain_at(&chain, tokens, position);
-            found[count] = checkpoint_get(txn, &key);
+            found[count] = sieve_may_have(sieve, &key) ? checkpoint_get(txn, &key) : NULL;
             count += found[count] != NULL;
         }
     }

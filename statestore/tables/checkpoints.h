@@ -3,6 +3,7 @@
 
 #include "common/array.h"
 #include "statestore/tables/schema.h"
+#include "statestore/tables/sieve.h"
 
 typedef struct {
     int64_t used_ms;
@@ -10,15 +11,15 @@ typedef struct {
 } Use;
 
 typedef ARRAY(uint32_t) PieceNumbers;
-typedef ARRAY(Key) KeyList;
 
 // NULL if it is absent or damaged. The caller frees it.
 Store__Manifest *checkpoint_get(Txn *txn, const Key *key);
 Use checkpoint_use(Txn *txn, const Key *key);
 
-// The longest checkpoints of these tokens above `after`, longest first. Returns how many.
-size_t checkpoints_find(Txn *txn, const Key *root, const int32_t *tokens, int token_count, int after,
-                        Store__Manifest *found[STORE_MAX_FOUND]);
+void checkpoints_fill_sieve(Txn *txn, Sieve *sieve);
+// The longest checkpoints of these tokens above `after` that pass the sieve, longest first. Returns how many.
+size_t checkpoints_find(Txn *txn, const Sieve *sieve, const Key *root, const int32_t *tokens, int token_count,
+                        int after, Store__Manifest *found[STORE_MAX_FOUND]);
 
 uint64_t checkpoint_cost(size_t manifest_bytes);
 // Either stores it or lists the pieces that are lacking. One with that key already stays, and counts as used.

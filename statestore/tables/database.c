@@ -72,9 +72,23 @@ static int open_tables(Database *database) {
     return status;
 }
 
+// LMDB would make its lock file sparse and write it through a map, which on a full disk is a SIGBUS.
+static int allocate_lock(const Database *database) {
+    enum { SLOT_BYTES = 64, HEADER_SLOTS = 2 };
+    char *path = string_format("%s-lock", database->path);
+    int file = open(path, O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
+    free(path);
+    if (file < 0)
+        return 0; // LMDB says why, or reads without one
+    int status = posix_fallocate(file, 0, (off_t)(MAX_READERS + HEADER_SLOTS) * SLOT_BYTES);
+    close(file);
+    return status;
+}
+
 static bool open_file(Database *database, Error *error) {
     unsigned flags = MDB_NOSUBDIR | MDB_NOTLS | MDB_NOMETASYNC | (database->read_only ? MDB_RDONLY : 0);
-    return report(database, mdb_env_create(&database->env), error) &&
+    return report(database, allocate_lock(database), error) &&
+           report(database, mdb_env_create(&database->env), error) &&
            report(database, mdb_env_set_maxdbs(database->env, DATABASE_MAX_TABLES + 1), error) &&
            report(database, mdb_env_set_maxreaders(database->env, MAX_READERS), error) &&
            report(database, mdb_env_open(database->env, database->path, flags, 0600), error) &&

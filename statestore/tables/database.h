@@ -5,6 +5,7 @@
 // between needs no checks, and the failure is reported when the transaction ends.
 #pragma once
 
+#include "common/array.h"
 #include "proto/key.h"
 
 #include <protobuf-c/protobuf-c.h>
@@ -12,6 +13,7 @@
 enum { DATABASE_MAX_TABLES = 16, DATABASE_COUNTERS = 32, DATABASE_MAX_KEY = 64 };
 
 typedef struct Database Database;
+typedef ARRAY(Key) KeyList;
 
 typedef struct {
     const void *data; // NULL for a row that is absent

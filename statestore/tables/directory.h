@@ -6,7 +6,7 @@
 typedef enum {
     DIRECTORY_CREATE, // to write, making it if need be
     DIRECTORY_WRITE,
-    DIRECTORY_READ, // also beside a running store
+    DIRECTORY_READ, // also beside a running store; not for lookups
 } DirectoryAccess;
 
 typedef struct {

@@ -67,13 +67,13 @@ void removal_add(Txn *txn, const Store__Removal *removal) {
     }
 }
 
-bool removals_cover(Txn *txn, const Store__Manifest *manifest) {
+bool removals_cover(Txn *txn, const Store__Manifest *manifest, int64_t until_ms) {
     Removals removals = {0};
     removals_get(txn, &removals);
     bool covered = false;
     for (size_t i = 0; i < removals.count && !covered; i++)
-        covered = manifest->created_ms <= removals.items[i]->at_ms &&
-                  filter_matches(removals.items[i]->filter, manifest, manifest->created_ms);
+        covered = manifest->created_ms <= removals.items[i]->at_ms && removals.items[i]->at_ms <= until_ms &&
+                  filter_matches(removals.items[i]->filter, manifest, INT64_MAX);
     removals_free(&removals);
     return covered;
 }

@@ -16,5 +16,5 @@ void removals_get(Txn *txn, Removals *removals);
 void removals_free(Removals *removals);
 // The newest 256 are kept.
 void removal_add(Txn *txn, const Store__Removal *removal);
-// Whether a removal since its making chose this checkpoint.
-bool removals_cover(Txn *txn, const Store__Manifest *manifest);
+// Whether a removal after its making, and by `until_ms`, chose this checkpoint. One by age does not: it is in use now.
+bool removals_cover(Txn *txn, const Store__Manifest *manifest, int64_t until_ms);

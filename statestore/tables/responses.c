@@ -1,5 +1,6 @@
 #include "statestore/tables/responses.h"
 
+#include "common/clock.h"
 #include "common/units.h"
 
 enum { TABLE_RESPONSES, TABLE_CHARGES, TABLE_AGES, TABLE_TENANTS };
@@ -66,8 +67,7 @@ typedef struct {
 static void put(Txn *txn, void *context) {
     Putting *putting = context;
     const Store__Response *response = putting->response;
-    Charge old = {0}, charge = {.tenant = key_conversation(&(KeyOwner){response->tenant}, NULL, 0),
-                                .created_ms = response->created_ms};
+    Charge old = {0}, charge = {.tenant = tenant_key(response->tenant), .created_ms = response->created_ms};
     bool exists = txn_get_struct(txn, TABLE_CHARGES, BYTES_OF(putting->key), &old, sizeof old);
     if (response->has_content) {
         charge.bytes = row_cost(store__response__get_packed_size(response)) + 2 * row_cost(sizeof charge);
@@ -91,6 +91,39 @@ bool responses_put(Database *database, const Key *key, const Store__Response *re
             error_set(error, ERROR_LIMIT,
                       "the stored responses have reached their quota of %s: delete some, or raise --response-quota",
                       units_size(quota).text));
+}
+
+bool responses_list(Database *database, const Key *tenant, int64_t made_by_ms, KeyList *keys, Error *error) {
+    Txn txn;
+    database_read(database, &txn);
+    Charge charge;
+    for (Walk walk = {TABLE_CHARGES}; txn_next(&txn, &walk);)
+        if (txn_get_struct(&txn, TABLE_CHARGES, walk_key(&walk), &charge, sizeof charge) && charge.bytes &&
+            key_equal(&charge.tenant, tenant) && charge.created_ms <= made_by_ms)
+            array_push(keys, *(const Key *)walk.key);
+    return database_read_end(&txn, error);
+}
+
+typedef struct {
+    KeyList keys;
+    Store__Response deleted;
+} Deleting;
+
+static void delete_all(Txn *txn, void *context) {
+    Deleting *deleting = context;
+    for (size_t i = 0; i < deleting->keys.count; i++)
+        put(txn, &(Putting){&deleting->keys.items[i], &deleting->deleted});
+}
+
+bool responses_remove(Database *database, const char *tenant, int64_t made_by_ms, Error *error) {
+    Deleting deleting = {.deleted = STORE__RESPONSE__INIT};
+    deleting.deleted.tenant = (char *)tenant;
+    deleting.deleted.created_ms = clock_wall_ms();
+    Key scope = tenant_key(tenant);
+    bool ok = responses_list(database, &scope, made_by_ms, &deleting.keys, error) &&
+              database_write(database, delete_all, &deleting, true, error) && database_sync(database, error);
+    array_free(&deleting.keys);
+    return ok;
 }
 
 static void expire(Txn *txn, void *context) {

@@ -11,5 +11,9 @@ Database *responses_open(const char *path, bool read_only, Error *error);
 Store__Response *responses_get(Database *database, const Key *key, Error *error);
 // ERROR_LIMIT if the tenant's responses would take more than `quota`. A deletion always fits.
 bool responses_put(Database *database, const Key *key, const Store__Response *response, uint64_t quota, Error *error);
+// Appends the keys of those that the tenant made up to that time, and has not deleted.
+bool responses_list(Database *database, const Key *tenant, int64_t made_by_ms, KeyList *keys, Error *error);
+// Deletes the same.
+bool responses_remove(Database *database, const char *tenant, int64_t made_by_ms, Error *error);
 bool responses_expire(Database *database, int64_t made_before_ms, Error *error);
 bool responses_count(Database *database, uint64_t *count, uint64_t *bytes, Error *error);

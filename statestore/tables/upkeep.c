@@ -165,15 +165,22 @@ static bool remove_step(Txn *txn, void *context) {
     return false;
 }
 
+// A put that began earlier may commit behind the first walk. From then on the tombstone refuses it.
 bool upkeep_remove(Database *database, const Store__Remove *request, Store__Removed *removed, Error *error) {
-    Removing removing = {request, {TABLE_CHECKPOINTS}, {TABLE_RECORDS}};
-    bool ok = run_steps(database, remove_step, &removing, sizeof removing, error) && database_sync(database, error);
-    removed->checkpoints = removing.count;
-    removed->freed_bytes = removing.freed_bytes;
-    return ok;
+    Store__Remove late = *request;
+    late.is_late = true;
+    const Store__Remove *walks[] = {request, &late};
+    for (size_t i = 0; i < COUNT_OF(walks); i++) {
+        Removing removing = {walks[i], {TABLE_CHECKPOINTS}, {TABLE_RECORDS}};
+        if (!run_steps(database, remove_step, &removing, sizeof removing, error))
+            return false;
+        removed->checkpoints += removing.count;
+        removed->freed_bytes += removing.freed_bytes;
+    }
+    return database_sync(database, error);
 }
 
-bool upkeep_audit(Database *database, Bytes suspects, bool repair, KeyList *damaged, Error *error) {
+bool upkeep_audit(Database *database, const Store__Audit *request, Bytes suspects, KeyList *damaged, Error *error) {
     KeyList bad = {0};
     Txn txn;
     database_read(database, &txn);
@@ -184,15 +191,20 @@ bool upkeep_audit(Database *database, Bytes suspects, bool repair, KeyList *dama
     }
     if (bad.count)
         qsort(bad.items, bad.count, sizeof(Key), key_order);
+    // Most pieces that a reader misses were evicted under it, which is no reason to read every manifest.
+    const Key *blamed = field_key(request->checkpoint);
+    bool is_in_doubt =
+        !blamed || bad.count ||
+        (txn_get(&txn, TABLE_CHECKPOINTS, BYTES_OF(blamed)).data && !checkpoint_is_whole(&txn, blamed, &bad));
     bool ok = database_read_end(&txn, error);
     Walk walk = {TABLE_CHECKPOINTS};
-    for (bool has_more = true; ok && has_more; ok = database_read_end(&txn, error)) {
+    for (bool has_more = is_in_doubt; ok && has_more; ok = database_read_end(&txn, error)) {
         database_read(database, &txn);
         for (int i = 0; i < ROWS_AT_ONCE && (has_more = txn_next(&txn, &walk)); i++)
             if (!checkpoint_is_whole(&txn, (const Key *)walk.key, &bad))
                 array_push(damaged, *(const Key *)walk.key);
     }
-    if (ok && repair && (bad.count || damaged->count))
+    if (ok && request->repair && (bad.count || damaged->count))
         ok = database_write(database, delete_and_rebuild, &bad, true, error);
     array_free(&bad);
     return ok;

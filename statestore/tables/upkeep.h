@@ -13,4 +13,4 @@ bool upkeep_expire(Database *database, int64_t now_ms, Error *error);
 bool upkeep_remove(Database *database, const Store__Remove *request, Store__Removed *removed, Error *error);
 
 // Lists the damaged checkpoints. `suspects` are digests; those that are intact count for nothing.
-bool upkeep_audit(Database *database, Bytes suspects, bool repair, KeyList *damaged, Error *error);
+bool upkeep_audit(Database *database, const Store__Audit *request, Bytes suspects, KeyList *damaged, Error *error);

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import random
+import re
 import shutil
 import struct
 import time
@@ -135,6 +136,25 @@ def test_verify_finds_damage_and_repairs_it_from_a_replica(cluster, directory, t
     assert [report["restored"] for report in cache(cluster, "verify", "--repair", *places)] == [len(damaged), 0]
     cluster.run("cache", "verify", *places)
     assert keys(cluster, *places[:2]) == keys(cluster, *places[2:])
+
+
+@pytest.mark.parametrize(("harm", "kind"), [("missing", "state"), ("cut", "block")])
+def test_a_missing_or_cut_piece_gives_an_older_checkpoint_and_a_named_miss(cluster, directory, harm, kind):
+    longest = cache(cluster, "ls", "--dir", directory, "--sort", "tokens", "--limit", 1)[0]
+    piece = [p for p in cache(cluster, "show", longest["key"], "--dir", directory)["pieces"] if p["kind"] == kind][-1]
+    path = directory / "checkpoints.mdb"
+    data = bytearray(path.read_bytes())
+    for row in re.finditer(re.escape(bytes.fromhex(piece["digest"]) + struct.pack("<I", piece["bytes"])), bytes(data)):
+        if harm == "missing":
+            data[row.start() + 31] ^= 1  # its row is now another piece's
+        else:
+            struct.pack_into("<I", data, row.end(), struct.unpack_from("<I", data, row.end())[0] - 100)
+    path.write_bytes(data)
+    prompt = [*PROMPTS[2], *tokens(10, "on")]
+    router = cluster.router(nodes=[cluster.node(*EAGER, stores=[cluster.store(directory=directory)])])
+    reply, cold = complete(router, prompt), complete(router, prompt, cache_salt="cold")
+    assert (reply.tier, reply.miss, cold.cached) == ("store", "corrupt piece", 0) and 300 <= reply.cached < 590
+    assert reply.tokens == cold.tokens and reply.logprobs == pytest.approx(cold.logprobs, abs=0.02)
 
 
 def test_rm_needs_a_choice_and_through_a_router_reaches_the_nodes(cluster, directory):

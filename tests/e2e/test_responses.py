@@ -4,6 +4,7 @@ import json
 
 import openai
 import pytest
+from cluster import wait_until
 from openai.types.responses import Response, ResponseStreamEvent
 from wire import NO_THINKING, Stream, post, user, validate
 
@@ -104,6 +105,34 @@ def test_responses_outlive_every_process_for_their_tenant_alone(cluster, tmp_pat
     assert (unkept.output_text, unkept.store) == ("hi", False)
     with pytest.raises(openai.InternalServerError, match="cannot be read"):
         ann.retrieve(second.id)
+
+
+def test_removing_a_tenant_erases_its_responses_and_nothing_else_does(cluster, tmp_path):
+    keys = tmp_path / "keys"
+    keys.write_text("ann ann-key\nbob bob-key\n")
+    stores = [cluster.store(), cluster.store()]
+    places = [word for store in stores for word in ("--store", store.url)]
+    router = cluster.router("--api-keys", keys, nodes=[cluster.node()], stores=stores)
+    ann, bob = ({"Authorization": f"Bearer {name}-key"} for name in ("ann", "bob"))
+
+    def make(who):
+        return post(router, PATH, {"input": "Say: hi", "max_output_tokens": 1}, who)["id"]
+
+    def status(id, who):
+        return router.request("GET", f"{PATH}/{id}", headers=who).status
+
+    erased, others = make(ann), make(bob)
+    assert "2 copies" in cluster.run("cache", "rm", "--tenant", "ann", "--dry-run", *places).stderr
+    for choice in ["--all"], ["--tenant", "ann", "--keep-responses"], ["--tenant", "ann", "--older-than", "1ms"]:
+        cluster.run("cache", "rm", *choice, *places)
+    assert status(erased, ann) == 200
+
+    stores[1].kill()  # it misses the removal, and is told by the router
+    assert json.loads(cluster.run("cache", "rm", "--tenant", "ann", "--json", *places[:2]).stdout)["responses"] == 1
+    later = make(ann)
+    stores[1].start()
+    wait_until(lambda: not cluster.run("cache", "rm", "--tenant", "ann", "--dry-run", *places[2:]).stderr, "its turn")
+    assert [status(erased, ann), status(later, ann), status(others, bob)] == [404, 200, 200]
 
 
 def test_an_overlong_prompt_gets_the_code_that_agents_compact_on(router):

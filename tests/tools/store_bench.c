@@ -1,6 +1,7 @@
 // Times the state tier without a model, on Gaussian bytes of the 35B's sizes. docs/cache.md has the results.
 //
-//     store_bench resume URL TOKENS [KEY_FILE]   puts a checkpoint to a running store, and fetches it
+//     store_bench resume URL TOKENS [KEY_FILE]   puts a checkpoint to a running store, and fetches it. Run again,
+//                                                it finds it there, and so times a new process's first fetch
 //     store_bench lookup DIR COUNT               fills a directory with small checkpoints, and looks them up
 //     store_bench codec
 #include "common/clock.h"
@@ -11,7 +12,7 @@
 
 #include <math.h>
 #include <stdio.h>
-#include <unistd.h>
+#include <sys/resource.h>
 
 enum { STATE_BYTES = 65863680, TOKEN_BYTES = 10880, SAMPLE_BYTES = 4 << 20, ROUNDS = 7, PROMPT_TOKENS = 32768 };
 
@@ -32,6 +33,12 @@ static void make_samples(void) {
 
 static double cpu_ms(void) {
     return (double)clock() * 1000 / CLOCKS_PER_SEC;
+}
+
+static long page_faults(void) {
+    struct rusage usage;
+    getrusage(RUSAGE_SELF, &usage);
+    return usage.ru_minflt;
 }
 
 static bool time_codec(void) {
@@ -80,6 +87,7 @@ static bool drop_piece(void *context, const Piece *piece, const void *bytes, Err
 
 static StoreClient *open_client(const char *url, const ClusterKey *key, const KeyModel *model, Error *error) {
     static uint8_t buffers[64 << 20];
+    memset(buffers, 1, sizeof buffers); // a GPU node's are pinned, so they are there from the start
     return store_client_open(&(StoreClientOptions){&url, 1, key, 1, *model, "bench", buffers}, error);
 }
 
@@ -90,22 +98,23 @@ static bool time_resume(const char *url, int count, const char *key_file, Error 
     StoreClient *client =
         open_client(url, key_file ? &key : NULL, &(KeyModel){{1}, "q8", STATE_BYTES, TOKEN_BYTES}, error);
     static Digest blocks[STORE_MAX_TOKENS / KEY_BLOCK_TOKENS];
-    tokens[0] = getpid();
+    tokens[0] = count;
     StoreSequence sequence = {.tokens = tokens, .token_count = count};
     bool ok = client != NULL;
     for (int round = 0; ok && round <= ROUNDS; round++) {
         StoreFound found = {0};
         StoreTraffic traffic = {0};
         double start = clock_seconds(), cpu = cpu_ms();
+        long faults = page_faults();
         if (round == 0)
             ok = store_put(client, &sequence, blocks, read_piece, NULL, &traffic, error);
         else
             ok = store_find(client, &sequence, 0, &found, error) &&
                  (found.count || error_set(error, ERROR_NOT_FOUND, "the checkpoint is gone")) &&
                  store_fetch(client, found.checkpoints, NULL, drop_piece, NULL, &traffic, error);
-        printf("%s %.0f MB (%.0f sent): %.1f ms, and %.0f ms of the client's CPU\n", round ? "fetch" : "put",
-               (double)traffic.bytes / 1e6, (double)traffic.wire_bytes / 1e6, (clock_seconds() - start) * 1000,
-               cpu_ms() - cpu);
+        printf("%s %.0f MB (%.0f sent): %.1f ms, with %.0f ms of the client's CPU and %ld page faults\n",
+               round ? "fetch" : "put", (double)traffic.bytes / 1e6, (double)traffic.wire_bytes / 1e6,
+               (clock_seconds() - start) * 1000, cpu_ms() - cpu, page_faults() - faults);
         store_found_free(&found);
     }
     store_client_close(client);
@@ -142,6 +151,14 @@ static void add_small_checkpoints(Txn *txn, void *context) {
     }
 }
 
+static int count_checkpoints(const Directory *directory) {
+    Txn txn;
+    database_read(directory->checkpoints, &txn);
+    int count = (int)txn_count(&txn, TABLE_CHECKPOINTS);
+    database_read_end(&txn, &(Error){0});
+    return count;
+}
+
 static int by_value(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
@@ -150,7 +167,7 @@ static bool time_lookups(const char *path, int count, Error *error) {
     Directory directory;
     bool ok = directory_open(&directory, path, DIRECTORY_CREATE, error) &&
               database_set_limit(directory.checkpoints, 16ULL << 30, error);
-    for (int first = 0; ok && first < count; first += BATCH)
+    for (int first = ok ? count_checkpoints(&directory) : 0; ok && first < count; first += BATCH)
         ok = database_write(directory.checkpoints, add_small_checkpoints, &first, true, error);
     directory_close(&directory);
     Store *store = ok ? store_open(&(StoreOptions){"tcp://127.0.0.1:0", path}, error) : NULL;

@@ -70,6 +70,54 @@ TEST(a_new_store_takes_only_its_share_and_nothing_is_lost_meanwhile) {
     bench_close(&bench);
 }
 
+static bool remove_from(int store, Store__Filter *filter, int64_t at_ms, Error *error) {
+    Store__Removal removal = STORE__REMOVAL__INIT;
+    removal.id = (uint64_t)at_ms;
+    removal.at_ms = at_ms;
+    removal.filter = filter;
+    Store__Remove request = STORE__REMOVE__INIT;
+    request.removal = &removal;
+    return bench_ask(&bench, store, &store_remove_method, &(RpcMessage){&request}, NULL, error);
+}
+
+TEST(what_a_removal_by_age_has_spared_is_still_repaired) {
+    bench_open(&bench, 1, CAPACITY, STATE, TOKEN);
+    put_all("", 1);
+    Store__Filter filter = STORE__FILTER__INIT;
+    filter.has_used_before_ms = true;
+    filter.used_before_ms = clock_wall_ms() + 1;
+    clock_sleep_ms(2);
+    CHECK_EQUAL(resume_all("", 1), 1);
+    put_all("ann", 1); // which is written after that use
+    Error error;
+    CHECK_OK(remove_from(0, &filter, clock_wall_ms(), &error), error);
+    bench_start(&bench, 1);
+    bench_connect(&bench, 0);
+    CHECK_EQUAL(resume_all("", 1), 1);
+    bench_await_checkpoints(&bench, 3);
+    bench_close(&bench);
+}
+
+static const void *remove_meanwhile(void *filter, const Piece *piece, void *buffer, Error *error) {
+    return piece->kind == PIECE_BLOCK || remove_from(0, filter, clock_wall_ms(), error) ? memset(buffer, 1, piece->size)
+                                                                                        : NULL;
+}
+
+TEST(a_removal_stops_a_put_that_is_under_way_but_no_later_one_even_if_its_clock_is_ahead) {
+    bench_open(&bench, 1, CAPACITY, STATE, TOKEN);
+    Store__Filter filter = STORE__FILTER__INIT;
+    filter.tenant = "ann";
+    talk_init(&talk, "ann", 0, 0);
+    talk.sequence.token_count = POSITION;
+    Error error;
+    CHECK_FAILS(store_put(bench.client, &talk.sequence, talk.blocks, remove_meanwhile, &filter, NULL, &error), error,
+                "removed");
+    CHECK_OK(remove_from(0, &filter, clock_wall_ms() + 3600000, &error), error);
+    put_all("ann", 1);
+    CHECK_EQUAL(resume_all("ann", 1), 1);
+    bench_close(&bench);
+}
+
 TEST(a_store_that_missed_a_removal_does_not_bring_it_back) {
     bench_open(&bench, 2, CAPACITY, STATE, TOKEN);
     put_all("ann", 3);
@@ -78,14 +126,8 @@ TEST(a_store_that_missed_a_removal_does_not_bring_it_back) {
     CHECK_EQUAL(resume_all("ann", 3), 3);
     Store__Filter filter = STORE__FILTER__INIT;
     filter.tenant = "ann";
-    Store__Removal removal = STORE__REMOVAL__INIT;
-    removal.id = 42;
-    removal.at_ms = clock_wall_ms();
-    removal.filter = &filter;
-    Store__Remove request = STORE__REMOVE__INIT;
-    request.removal = &removal;
     Error error;
-    CHECK_OK(bench_ask(&bench, 0, &store_remove_method, &(RpcMessage){&request}, NULL, &error), error);
+    CHECK_OK(remove_from(0, &filter, clock_wall_ms(), &error), error);
     bench_start(&bench, 1);
     for (int64_t end_ms = clock_now_ms() + BENCH_PATIENCE_MS; bench_sums(&bench, 1).checkpoints != 2;)
         CHECK(resume_all("ann", 3) == 0 && clock_now_ms() < end_ms);
@@ -184,10 +226,11 @@ static void *random_message(const ProtobufCMessageDescriptor *descriptor, uint64
 
 TEST(senseless_requests_are_all_answered_and_the_store_goes_on) {
     bench_open(&bench, 1, CAPACITY, STATE, TOKEN);
-    const RpcMethod *methods[] = {&store_find_method,      &store_commit_method,       &store_use_method,
-                                  &store_has_piece_method, &store_get_piece_method,    &store_put_piece_method,
-                                  &store_list_method,      &store_scrub_method,        &store_audit_method,
-                                  &store_remove_method,    &store_get_response_method, &store_put_response_method};
+    const RpcMethod *methods[] = {&store_find_method,           &store_commit_method,       &store_use_method,
+                                  &store_has_piece_method,      &store_get_piece_method,    &store_put_piece_method,
+                                  &store_list_method,           &store_scrub_method,        &store_audit_method,
+                                  &store_remove_method,         &store_get_response_method, &store_put_response_method,
+                                  &store_count_responses_method};
     Error error;
     RpcClient *client = rpc_client_open(&(RpcClientOptions){bench.options[0].url}, &error);
     uint64_t seed = 1;

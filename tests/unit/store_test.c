@@ -2,6 +2,8 @@
 #include "common/clock.h"
 #include "common/memory.h"
 #include "statestore/codec.h"
+#include "statestore/tables/checkpoints.h"
+#include "statestore/tables/pieces.h"
 #include "tests/unit/check.h"
 #include "tests/unit/store_fixture.h"
 
@@ -168,6 +170,61 @@ TEST(damage_costs_only_the_checkpoints_that_have_it) {
     Error error;
     CHECK_OK(store_expire(bench.stores[0], clock_wall_ms() + 2 * bench.options[0].ttl_ms, &error), error);
     CHECK_EQUAL(bench_sums(&bench, 0).pieces, 0);
+    bench_close(&bench);
+}
+
+typedef struct {
+    Key checkpoint;
+    int piece;
+    enum { LOSE_PIECE, LOSE_CHUNK, CUT_CHUNK, CUT_PIECE, HARM_COUNT } kind;
+} Harm;
+
+static void do_harm(Txn *txn, void *context) {
+    const Harm *harm = context;
+    Store__Manifest *manifest = checkpoint_get(txn, &harm->checkpoint);
+    struct {
+        Digest digest;
+        uint8_t number;
+    } chunk = {*manifest_digest(manifest, harm->piece)};
+    message_free(manifest);
+    static uint8_t bytes[2 * STATE];
+    PieceRow row;
+    CHECK(piece_find(txn, &chunk.digest, &row) && piece_read(txn, &chunk.digest, &row, bytes));
+    row.encoded_size -= 7;
+    if (harm->kind == LOSE_PIECE)
+        piece_delete(txn, &chunk.digest);
+    else if (harm->kind == LOSE_CHUNK)
+        txn_delete(txn, TABLE_CHUNKS, BYTES_OF(&chunk));
+    else
+        txn_put(txn, TABLE_CHUNKS, BYTES_OF(&chunk), (Bytes){bytes, row.encoded_size});
+    if (harm->kind == CUT_PIECE)
+        txn_put(txn, TABLE_PIECES, BYTES_OF(&chunk.digest), BYTES_OF(&row));
+}
+
+TEST(a_missing_or_cut_piece_leaves_an_older_checkpoint_and_can_be_put_again) {
+    bench_open(&bench, 1, 64 * MIB, STATE, TOKEN);
+    for (int round = 0; round < 2 * HARM_COUNT; round++) {
+        talk_init(&talk, "", (uint64_t)round, 0);
+        talk_put(&bench, &talk, 300);
+        talk_put(&bench, &talk, 600);
+        StoreFound found;
+        Directory directory;
+        Error error;
+        CHECK_OK(store_find(bench.client, &talk.sequence, 0, &found, &error), error);
+        Harm harm = {found.checkpoints[0].key, round % 2 ? 2 : 0, round / 2}; // a block, or the state
+        store_found_free(&found);
+        bench_stop(&bench, 0);
+        CHECK_OK(directory_open(&directory, bench.options[0].directory, DIRECTORY_WRITE, &error) &&
+                     database_write(directory.checkpoints, do_harm, &harm, true, &error),
+                 error);
+        directory_close(&directory);
+        bench_start(&bench, 0);
+        bench_connect(&bench, 0);
+        CHECK_EQUAL(talk_resume(&bench, &talk, 4096, NULL), 300);
+        CHECK_EQUAL(bench_sums(&bench, 0).damaged, round + 1);
+        talk_put(&bench, &talk, 600);
+        CHECK_EQUAL(talk_resume(&bench, &talk, 4096, NULL), 600);
+    }
     bench_close(&bench);
 }
 

@@ -57,6 +57,7 @@ class Formats(BaseModel):
     span: datetime.timedelta
     key: uuid.UUID
     link: HttpUrl
+    handle: str = Field(pattern=r"^[a-z]+(-[a-z]+)*$", max_length=12)
 
 
 RECORD = Record(
@@ -222,6 +223,7 @@ def test_bounds_on_numbers_are_exact(ask):
 
 
 PATTERNS = [r"^a+b?$", r"ab|^c", r"^(a|bc){2,3}$", r"^[^a\s]*\.$", r'^["\\\n]\D', r"^[é-你]{2}$", r"^(a*)*(?:b|)c+?$"]
+PATTERNS += [r"^(?!\.)(?!.*\.\.)[a-c.]+$", r'^(?=.*1|b)(?!.*["é]).{2,3}$', r"^(?!^[a.]*$)(?=a|\.)"]
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)
@@ -233,6 +235,24 @@ def test_patterns_are_exact(ask, pattern):
         json.loads(content_of(reply)) for reply in random_replies(ask, constraint, 6) if "$" in pattern
     ]:
         assert accepts(ask, constraint, json.dumps(text, ensure_ascii=False)) == bool(expression.search(text)), text
+
+
+@pytest.mark.parametrize("pattern", [r"^a+b+$", r"é|^c", r"^(?!a)(b|é🙂)+"])
+def test_a_length_beside_a_pattern_is_exact(ask, pattern):
+    generator, schema = random.Random(0), {"type": "string", "pattern": pattern, "minLength": 3, "maxLength": 4}
+    for text in ["".join(generator.choices("aabbcé🙂", k=generator.randrange(7))) for _ in range(200)]:
+        is_valid = bool(re.search(pattern, text)) and 3 <= len(text) <= 4
+        assert accepts(ask, {"schema": schema}, json.dumps(text, ensure_ascii=False)) == is_valid, text
+
+
+def test_a_long_repeat_in_a_pattern_is_exact(ask):
+    constraint = {"schema": {"type": "string", "pattern": "^[a-z ]{30,150}$"}}
+    for length in range(20, 160):
+        assert accepts(ask, constraint, json.dumps(("the parameter " * 12)[:length])) == (30 <= length <= 150)
+
+
+def test_an_escape_does_not_get_round_a_look_ahead(ask):
+    assert not accepts(ask, {"schema": {"type": "string", "pattern": "^(?!é)"}}, json.dumps("é"))
 
 
 @pytest.mark.parametrize("schema", [Record.model_json_schema(), ZOD, {"type": "object", "properties": {}}])
@@ -276,9 +296,9 @@ REFUSED = [
     ("required", {"anyOf": [{}], "required": ["a"]}),
     ("$ref", {"$ref": "other.json"}),
     ("format", {"type": "string", "format": "json-pointer"}),
-    ("pattern", {"pattern": "^(?!a)"}),
+    ("pattern", {"pattern": "^b(?!a)"}),
     ("pattern", {"pattern": "(a"}),
-    ("pattern", {"pattern": "^a+b+$", "maxLength": 5}),
+    ("pattern", {"pattern": "a+b+", "maxLength": 50000}),
     ("minItems", {"minItems": "2"}),
     ("type", {"type": "text"}),
 ]

@@ -1,6 +1,7 @@
 """Prints the CPU time that engine/text takes with a model's vocabulary: time_text.py GGUF TEXT_FILE"""
 
 import json
+import re
 import statistics
 import sys
 from pathlib import Path
@@ -44,11 +45,16 @@ def time_all_masks(ask: Ask, text: str) -> None:
         "done": {"type": "boolean"},
     }
     limited = fields | {"title": {"type": "string", "maxLength": 80}, "tag": {"pattern": "^[a-z]{1,12}$"}}
+    wide = fields | {"title": {"type": "string", "pattern": "^.{0,900}$"}}
     reply = json.dumps({"rows": rows}, indent=2, ensure_ascii=False)
     time_masks(ask, "any JSON object", {"schema": {"type": "object"}}, reply)
-    for name, properties in (("a schema", fields), ("a schema with a length and a pattern", limited)):
+    for name, properties in (("a schema", fields), ("with a length and a pattern", limited), ("with ^.{0,900}$", wide)):
         schema = {"properties": {"rows": {"items": {"properties": properties, "required": list(properties)}}}}
         time_masks(ask, name, {"schema": schema}, reply)
+    addresses = [f"{'.'.join(re.findall('[a-z]{3,9}', text[i * 999 :])[:2])}@example.org" for i in range(100)]
+    time_masks(
+        ask, "e-mail addresses", {"schema": {"items": {"type": "string", "format": "email"}}}, json.dumps(addresses)
+    )
     tool = {"function": {"name": "write", "parameters": {"properties": {"text": {"type": "string"}}}}}
     call = f"<tool_call>\n<function=write>\n<parameter=text>\n{text[:4000]}\n</parameter>\n</function>\n</tool_call>"
     time_masks(ask, "a forced call", {"tools": [tool], "required": True}, call)

@@ -1,7 +1,5 @@
 #include "engine/text/grammar/automaton.h"
 
-#include <xxhash.h>
-
 // A unit of work is about one thread visited. The budget is tens of milliseconds, and comes back by a 16th at each
 // refresh, so that a schema may be costly at times but cannot keep other requests waiting at every token.
 enum { BUDGET = 1 << 21, REFILL = BUDGET / 16, STATE_COST = 4, BYTES_KEPT = 8 << 20 };
@@ -12,48 +10,6 @@ typedef struct {
     int32_t count, caller;
 } Thread;
 
-static const int32_t *list_at(const Numbering *numbering, int32_t number, size_t *count) {
-    uint32_t start = number ? numbering->ends.items[number - 1] : 0;
-    *count = numbering->ends.items[number] - start;
-    return numbering->values.items + start;
-}
-
-static int32_t *find_slot(const Numbering *numbering, const int32_t *list, size_t count) {
-    for (size_t at = XXH3_64bits(list, count * sizeof *list);; at++) {
-        int32_t *slot = &numbering->slots[at & (numbering->slot_count - 1)];
-        size_t known_count = 0;
-        const int32_t *known = *slot ? list_at(numbering, *slot - 1, &known_count) : NULL;
-        if (!known || (known_count == count && memcmp(known, list, count * sizeof *list) == 0))
-            return slot;
-    }
-}
-
-static int32_t number_of(Numbering *numbering, const int32_t *list, size_t count) {
-    if (2 * numbering->ends.count >= numbering->slot_count) {
-        free(numbering->slots);
-        numbering->slot_count = numbering->slot_count ? 4 * numbering->slot_count : 256;
-        numbering->slots = memory_zeroed(numbering->slot_count, sizeof *numbering->slots);
-        for (int32_t number = 0; number < (int32_t)numbering->ends.count; number++) {
-            size_t known_count;
-            const int32_t *known = list_at(numbering, number, &known_count);
-            *find_slot(numbering, known, known_count) = number + 1;
-        }
-    }
-    int32_t *slot = find_slot(numbering, list, count);
-    if (!*slot) {
-        array_append(&numbering->values, list, count);
-        array_push(&numbering->ends, (uint32_t)numbering->values.count);
-        *slot = (int32_t)numbering->ends.count;
-    }
-    return *slot - 1;
-}
-
-static void numbering_free(Numbering *numbering) {
-    array_free(&numbering->values);
-    array_free(&numbering->ends);
-    free(numbering->slots);
-}
-
 static Thread thread_at(const Automaton *automaton, int32_t number) {
     const int32_t *values = automaton->threads.values.items + 3 * (size_t)number;
     return (Thread){values[0], values[1], values[2]};
@@ -62,7 +18,7 @@ static Thread thread_at(const Automaton *automaton, int32_t number) {
 static int32_t thread_number(Automaton *automaton, Label label, int32_t count, int32_t caller) {
     if (label == LABEL_RETURN)
         return caller;
-    int32_t number = number_of(&automaton->threads, (int32_t[]){label, count, caller}, 3);
+    int32_t number = numbering_number(&automaton->threads, (int32_t[]){label, count, caller}, 3);
     if ((size_t)number == automaton->seen_in.count)
         array_push(&automaton->seen_in, STATE_DEAD);
     automaton->budget--;
@@ -146,7 +102,7 @@ static int32_t state_number(Automaton *automaton, int tag_bytes) {
             automaton->scratch.items[count++] = automaton->scratch.items[i];
     automaton->scratch.count = count;
     array_push(&automaton->scratch, count ? tag_bytes : 0);
-    int32_t number = number_of(&automaton->kernels, automaton->scratch.items, automaton->scratch.count--);
+    int32_t number = numbering_number(&automaton->kernels, automaton->scratch.items, automaton->scratch.count--);
     if ((size_t)number == automaton->states.count) {
         State state = {.first = (uint32_t)automaton->waiting.count, .tag_bytes = tag_bytes, .has_rivals = count > 1};
         if (count == 1 && !tag_bytes)
@@ -179,6 +135,20 @@ int32_t automaton_explore(Automaton *automaton, int32_t from, int symbol) {
                      ? state_number(automaton, automaton->grammar->has_calls && !ends_tag ? tag_bytes : 0)
                      : STATE_DEAD;
     return automaton->moves.items[move] = to;
+}
+
+int32_t automaton_coarsen(Automaton *automaton, int32_t state, int32_t least, int32_t most) {
+    size_t count;
+    const int32_t *kernel = numbering_list(&automaton->kernels, state, &count);
+    for (size_t i = 0; i + 1 < count; i++) {
+        Thread thread = kernel[i] == NO_THREAD ? (Thread){LABEL_RETURN, 0, NO_THREAD} : thread_at(automaton, kernel[i]);
+        const Step *step = &automaton->grammar->steps.items[thread.label];
+        int32_t left = step->high - thread.count;
+        if (step->operation == OP_REPEAT && step->high != UNBOUNDED && thread.count >= step->low && left > least)
+            thread.count = step->high - (left >= most ? most : 1 << (31 - __builtin_clz((unsigned)left)));
+        array_push(&automaton->scratch, thread_number(automaton, thread.label, thread.count, thread.caller));
+    }
+    return state_number(automaton, kernel[count - 1]);
 }
 
 static void start_empty(Automaton *automaton, const Grammar *grammar) {
@@ -229,7 +199,7 @@ bool automaton_refresh(Automaton *automaton, int32_t *state) {
         return false;
     Automaton old = *automaton;
     size_t count;
-    const int32_t *kernel = list_at(&old.kernels, *state, &count);
+    const int32_t *kernel = numbering_list(&old.kernels, *state, &count);
     start_empty(automaton, old.grammar);
     automaton->budget = old.budget;
     copy_threads(automaton, &old, kernel, count - 1);

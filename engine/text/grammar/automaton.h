@@ -3,15 +3,8 @@
 // numbered on first sight, so that a move that was made before is one look-up.
 #pragma once
 
+#include "engine/text/grammar/numbering.h"
 #include "engine/text/grammar/program.h"
-
-// Numbers distinct lists of integers, from 0.
-typedef struct {
-    ARRAY(int32_t) values;
-    ARRAY(uint32_t) ends; // of each list in `values`
-    int32_t *slots;       // a list's number plus one
-    size_t slot_count;
-} Numbering;
 
 enum { STATE_UNKNOWN = -1, STATE_DEAD = 0 };
 
@@ -44,6 +37,10 @@ void automaton_free(Automaton *automaton);
 // Allows another bounded amount of work. If much memory is in use, forgets all states but this one, whose number then
 // changes, and returns true.
 bool automaton_refresh(Automaton *automaton, int32_t *state);
+
+// A state that allows no more than this one, and the same for the next `least` symbols. What its repeats have left is
+// rounded down to `most` or to a power of two, so that the states along a long repeat have few such stand-ins.
+int32_t automaton_coarsen(Automaton *automaton, int32_t state, int32_t least, int32_t most);
 
 // For a symbol within the state's own.
 int32_t automaton_explore(Automaton *automaton, int32_t from, int symbol);

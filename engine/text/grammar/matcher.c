@@ -3,18 +3,22 @@
 #include "engine/text/grammar/automaton.h"
 #include "engine/text/grammar/lexicon.h"
 
-enum { MASKS_KEPT = 8, STATE_REASONING = -2 };
+// Most masks take microseconds, and must not push out those of a pattern that thousands of tokens fit.
+enum { MASKS_KEPT = 32, COSTLY_NODES = 16384, STATE_REASONING = -2 };
+
+typedef struct {
+    int32_t state;
+    uint32_t *bits;
+} Mask;
 
 struct Matcher {
     const Lexicon *lexicon;
     Automaton automaton;
     int32_t state;
     bool in_reasoning;
-    struct {
-        int32_t state;
-        uint32_t *bits;
-    } masks[MASKS_KEPT];
-    int next_mask; // to be replaced
+    Mask masks[MASKS_KEPT]; // the last cheap one, then the costly ones
+    int costly_count;
+    size_t nodes_walked;
 };
 
 static void forget_masks(Matcher *matcher) {
@@ -41,10 +45,10 @@ void matcher_close(Matcher *matcher) {
     free(matcher);
 }
 
-static void walk(Matcher *matcher, const Trie *trie, uint32_t *mask) {
+static void walk(Matcher *matcher, int32_t from, const Trie *trie, uint32_t *mask) {
     int32_t states[MAX_TOKEN_BYTES + 1];
-    states[0] = matcher->state;
-    for (size_t at = 0; at < trie->count;) {
+    states[0] = from;
+    for (size_t at = 0; at < trie->count; matcher->nodes_walked++) {
         const TrieNode *node = &trie->items[at];
         int32_t state = automaton_move(&matcher->automaton, states[node->depth], node->byte);
         states[node->depth + 1] = state;
@@ -54,35 +58,48 @@ static void walk(Matcher *matcher, const Trie *trie, uint32_t *mask) {
     }
 }
 
-// Near the end of a run's room, tokens of over COUNTED_CHARACTERS are left out though some would fit.
-static void fill_text_tokens(Matcher *matcher, uint32_t *mask) {
+// Near the end of a repeat's room, tokens of over COUNTED_CHARACTERS are left out though some would fit.
+static void fill_text_tokens(Matcher *matcher, int32_t from, uint32_t *mask) {
     const Lexicon *lexicon = matcher->lexicon;
-    const State *state = &matcher->automaton.states.items[matcher->state];
+    const State *state = &matcher->automaton.states.items[from];
     RunKind run = state->room[RUN_RAW] ? RUN_RAW : RUN_JSON;
     int32_t room = state->room[run];
     if (!room || (state->has_rivals && room < lexicon->longest)) {
         memset(mask, 0, lexicon->mask_words * sizeof *mask);
-        walk(matcher, &lexicon->all, mask);
+        walk(matcher, from, &lexicon->all, mask);
         return;
     }
     int characters = room >= lexicon->longest ? 0 : room < COUNTED_CHARACTERS ? room : COUNTED_CHARACTERS;
     memcpy(mask, lexicon->runs[run].plain[characters], lexicon->mask_words * sizeof *mask);
-    walk(matcher, &lexicon->runs[run].others, mask);
+    walk(matcher, from, &lexicon->runs[run].others, mask);
 }
 
-static void fill_mask(Matcher *matcher, uint32_t *mask) {
+static void fill_mask(Matcher *matcher, int32_t from, uint32_t *mask) {
     const Lexicon *lexicon = matcher->lexicon;
     Automaton *automaton = &matcher->automaton;
     if (matcher->in_reasoning) {
         memset(mask, 0xff, lexicon->mask_words * sizeof *mask);
     } else {
-        fill_text_tokens(matcher, mask);
+        fill_text_tokens(matcher, from, mask);
         mask_set(mask, lexicon->call, automaton_move(automaton, matcher->state, SYMBOL_CALL) != STATE_DEAD);
         mask_set(mask, lexicon->call_end, automaton_move(automaton, matcher->state, SYMBOL_CALL_END) != STATE_DEAD);
     }
     int32_t stops[MAX_STOP_TOKENS];
     for (int i = tokenizer_stop_tokens(lexicon->tokenizer, stops); i--;)
         mask_set(mask, stops[i], !matcher->in_reasoning && automaton->states.items[matcher->state].may_end);
+}
+
+// Returns its slot.
+static int add_mask(Matcher *matcher, int32_t state) {
+    Mask made = {state, matcher->masks[0].bits};
+    if (!made.bits)
+        made.bits = memory_alloc(matcher->lexicon->mask_words, sizeof(uint32_t));
+    matcher->nodes_walked = 0;
+    fill_mask(matcher, state, made.bits);
+    int slot = matcher->nodes_walked < COSTLY_NODES ? 0 : 1 + matcher->costly_count++ % (MASKS_KEPT - 1);
+    matcher->masks[0] = matcher->masks[slot];
+    matcher->masks[slot] = made;
+    return slot;
 }
 
 static void refresh(Matcher *matcher) {
@@ -92,18 +109,14 @@ static void refresh(Matcher *matcher) {
 
 const uint32_t *matcher_mask(Matcher *matcher, Error *error) {
     refresh(matcher);
-    int32_t state = matcher->in_reasoning ? STATE_REASONING : matcher->state;
+    int32_t state = matcher->in_reasoning ? STATE_REASONING
+                                          : automaton_coarsen(&matcher->automaton, matcher->state, COUNTED_CHARACTERS,
+                                                              matcher->lexicon->longest);
     int slot = 0;
     while (slot < MASKS_KEPT && matcher->masks[slot].state != state)
         slot++;
-    if (slot == MASKS_KEPT) {
-        slot = matcher->next_mask;
-        matcher->next_mask = (slot + 1) % MASKS_KEPT;
-        if (!matcher->masks[slot].bits)
-            matcher->masks[slot].bits = memory_alloc(matcher->lexicon->mask_words, sizeof(uint32_t));
-        matcher->masks[slot].state = state;
-        fill_mask(matcher, matcher->masks[slot].bits);
-    }
+    if (slot == MASKS_KEPT)
+        slot = add_mask(matcher, state);
     if (matcher->automaton.budget >= 0)
         return matcher->masks[slot].bits;
     error_set(error, ERROR_LIMIT, "the schema is too ambiguous to enforce: make its alternatives differ sooner");

@@ -1,5 +1,6 @@
 #include "engine/text/grammar/pattern.h"
 
+#include "engine/text/grammar/intersection.h"
 #include "engine/text/json.h"
 
 #include <assert.h>
@@ -26,6 +27,8 @@ typedef struct {
     PatternUse use;
     Text rest;
     const char *fault; // the first
+    bool is_anchored;  // a "^" has been taken already
+    bool misses_length;
 } Parser;
 
 static void refuse(Parser *parser, const char *fault) {
@@ -171,7 +174,7 @@ static Piece take_group(Parser *parser, int depth) {
     if (depth == MAX_GROUP_DEPTH)
         refuse(parser, "nests too deeply");
     if (!take(parser, "?:") && is_next(parser, "?"))
-        refuse(parser, "has look-around, a flag or a named group");
+        refuse(parser, "has a flag, a named group, or look-around other than look-ahead just after a first \"^\"");
     Piece group = take_alternatives(parser, depth + 1);
     if (!take(parser, ")"))
         refuse(parser, "lacks a \")\"");
@@ -244,7 +247,7 @@ static void fit_length(Parser *parser, Pieces *pieces) {
         }
     }
     if (loose_count != 1 || loose->shortest != 1 || loose->longest != 1) {
-        refuse(parser, "cannot be kept within minLength and maxLength");
+        parser->misses_length = true;
         return;
     }
     int64_t others = whole.shortest - loose->least;
@@ -257,7 +260,7 @@ static void fit_length(Parser *parser, Pieces *pieces) {
 static Piece take_sequence(Parser *parser, int depth) {
     Piece anything = {parser->use.any_character, 1, 1, 0, UNBOUNDED, RUN_NONE};
     Pieces pieces = {0};
-    if (!depth && !take(parser, "^"))
+    if (!depth && !take(parser, "^") && !parser->is_anchored)
         array_push(&pieces, anything);
     while (parser->rest.length && !is_next(parser, depth ? "|)" : "|)$")) {
         Piece piece = take_atom(parser, depth);
@@ -290,13 +293,44 @@ static Piece take_alternatives(Parser *parser, int depth) {
     return whole;
 }
 
+// Reads the pattern as conditions on the whole text, in a grammar of their own. There each character has one spelling,
+// or a negated condition could be got round by another.
+static Label take_conditions(Parser *parser, bool looks_ahead) {
+    Grammar *grammar = parser->grammar;
+    PatternUse use = parser->use;
+    parser->grammar = program_new();
+    parser->use = (PatternUse){use.run, emit_range(parser, (Range){0, LAST_CODE}), 0, UNBOUNDED};
+    parser->is_anchored = looks_ahead && take(parser, "^");
+    Condition conditions[MAX_CONDITIONS];
+    int count = 1;
+    if (use.least > 0 || use.most != UNBOUNDED)
+        conditions[count++] = (Condition){
+            program_repeat(parser->grammar, parser->use.any_character, use.least, use.most, RUN_NONE, LABEL_RETURN)};
+    for (bool is_negated; count < MAX_CONDITIONS && ((is_negated = take(parser, "(?!")) || take(parser, "(?="));) {
+        conditions[count++] = (Condition){take_alternatives(parser, 0).rule, is_negated};
+        if (!take(parser, ")"))
+            refuse(parser, "lacks a \")\"");
+    }
+    conditions[0] = (Condition){(looks_ahead ? take_sequence : take_alternatives)(parser, 0).rule};
+    Label rule = LABEL_FAIL;
+    if (!parser->fault && !intersection_rule(grammar, parser->grammar, conditions, count, &rule))
+        refuse(parser, "is too costly to enforce with its look-ahead, or beside minLength and maxLength");
+    grammar_free(parser->grammar);
+    return rule;
+}
+
 bool pattern_compile(Grammar *grammar, Text pattern, PatternUse use, Label *rule, Error *error) {
     Parser parser = {.grammar = grammar, .use = use, .rest = pattern};
     if (pattern.length > MAX_PATTERN_BYTES)
         refuse(&parser, "is over 16 KiB long");
-    *rule = take_alternatives(&parser, 0).rule;
+    bool looks_ahead = text_starts_with(pattern, TEXT("^(?=")) || text_starts_with(pattern, TEXT("^(?!"));
+    *rule = looks_ahead ? take_conditions(&parser, true) : take_alternatives(&parser, 0).rule;
+    if (parser.misses_length && !parser.fault) {
+        parser.rest = pattern;
+        *rule = take_conditions(&parser, false);
+    }
     if (parser.rest.length)
-        refuse(&parser, "has a stray \")\" or \"$\"");
+        refuse(&parser, "has a stray \")\", \"$\" or \"|\"");
     return !parser.fault || error_set(error, ERROR_INVALID, "%s", parser.fault);
 }
 

@@ -1,4 +1,5 @@
-// Regular expressions as rules: the part of ECMAScript's syntax that needs no look-around or back-reference.
+// Regular expressions as rules: ECMAScript's, without back-references, and with no look-around but look-ahead at the
+// start.
 #pragma once
 
 #include "engine/text/grammar/program.h"

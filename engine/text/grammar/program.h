@@ -41,6 +41,7 @@ struct Grammar {
     ARRAY(Step) steps;
     Label start;
     Label start_after_reasoning;
+    long intersection_work; // spent so far
     bool has_calls;
     bool is_full; // MAX_STEPS was reached, and the steps are of no use
 };

@@ -3,6 +3,9 @@
 #include "common/memory.h"
 #include "engine/text/text.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
@@ -81,10 +84,14 @@ static uint64_t head_of(Text text) {
     return (uint64_t)high << 32 | low;
 }
 
+static size_t word_slot(Text text, uint64_t head) {
+    return spread(text.length <= 8 ? head + text.length : XXH3_64bits(text.bytes, text.length));
+}
+
 // The entry for these bytes, or the empty one where it would go.
 static Word *find_word(const Bpe *bpe, Text text) {
     uint64_t head = head_of(text);
-    for (size_t slot = spread(text.length <= 8 ? head + text.length : XXH3_64bits(text.bytes, text.length));; slot++) {
+    for (size_t slot = word_slot(text, head);; slot++) {
         Word *word = &bpe->words[slot & bpe->word_mask];
         if (!word->length || (word->head == head && word->length == text.length &&
                               (text.length <= 8 || text_equals(bpe->bytes[word->token], text))))
@@ -154,12 +161,29 @@ static void merge_piece(const Bpe *bpe, Text piece, TokenList *tokens) {
     free(keys);
 }
 
-void bpe_encode(const Bpe *bpe, Text piece, TokenList *tokens) {
-    const Word *word = find_word(bpe, piece);
-    if (word->is_reachable)
-        token_list_add(tokens, word->token);
-    else
-        merge_piece(bpe, piece, tokens);
+static void recall_or_merge(const Bpe *bpe, Text piece, BpeMemo *memo, TokenList *tokens) {
+    __auto_type entry = &memo->entries[word_slot(piece, head_of(piece)) % COUNT_OF(memo->entries)];
+    if (text_equals(entry->piece, piece)) {
+        for (int i = 0; i < entry->count; i++)
+            token_list_add(tokens, tokens->ids[entry->first + i]);
+        return;
+    }
+    entry->piece = piece;
+    entry->first = tokens->count;
+    merge_piece(bpe, piece, tokens);
+    entry->count = tokens->count - entry->first;
+}
+
+void bpe_encode(const Bpe *bpe, const Text *pieces, int count, BpeMemo *memo, TokenList *tokens) {
+    for (int i = 0; i < count; i++)
+        __builtin_prefetch(&bpe->words[word_slot(pieces[i], head_of(pieces[i])) & bpe->word_mask]);
+    for (int i = 0; i < count; i++) {
+        const Word *word = find_word(bpe, pieces[i]);
+        if (word->is_reachable)
+            token_list_add(tokens, word->token);
+        else
+            recall_or_merge(bpe, pieces[i], memo, tokens);
+    }
 }
 
 long bpe_unspell(Text spelling, char *bytes) {
@@ -185,6 +209,13 @@ static size_t table_size(int entries) {
     while (size < 2 * (size_t)entries)
         size *= 2;
     return size;
+}
+
+// The real ones have 8 MiB each and are read at random, so in small pages nearly every read would miss the TLB.
+static void *new_table(size_t size) {
+    char *table = memory_zeroed(size, 1);
+    madvise(table - (uintptr_t)table % (uintptr_t)getpagesize(), size, MADV_HUGEPAGE);
+    return table;
 }
 
 static bool add_words(Bpe *bpe, const Vocabulary *vocabulary, Error *error) {
@@ -247,8 +278,8 @@ Bpe *bpe_open(const Vocabulary *vocabulary, const Text *bytes, Error *error) {
     bpe->bytes = bytes;
     bpe->word_mask = table_size(vocabulary->token_count) - 1;
     bpe->merge_mask = table_size(vocabulary->merge_count) - 1;
-    bpe->words = memory_zeroed(bpe->word_mask + 1, sizeof *bpe->words);
-    bpe->merges = memory_zeroed(bpe->merge_mask + 1, sizeof *bpe->merges);
+    bpe->words = new_table((bpe->word_mask + 1) * sizeof *bpe->words);
+    bpe->merges = new_table((bpe->merge_mask + 1) * sizeof *bpe->merges);
     if (!add_words(bpe, vocabulary, error) || !add_merges(bpe, vocabulary, error)) {
         bpe_close(bpe);
         return NULL;

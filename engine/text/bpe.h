@@ -1,4 +1,4 @@
-// The merges of a byte-level vocabulary, applied to one piece of text in O(n log n). Read-only once open.
+// The merges of a byte-level vocabulary, applied to each piece of text in O(n log n). Read-only once open.
 #pragma once
 
 #include "engine/text/tokenizer.h"
@@ -10,7 +10,16 @@ typedef struct Bpe Bpe;
 Bpe *bpe_open(const Vocabulary *vocabulary, const Text *bytes, Error *error);
 void bpe_close(Bpe *bpe);
 
-void bpe_encode(const Bpe *bpe, Text piece, TokenList *tokens);
+// Pieces of one text that were merged lately, and where their tokens are in its list. Starts as {0}.
+typedef struct {
+    struct {
+        Text piece;
+        int first, count;
+    } entries[128];
+} BpeMemo;
+
+// Several at once, so that their reads of the tables overlap.
+void bpe_encode(const Bpe *bpe, const Text *pieces, int count, BpeMemo *memo, TokenList *tokens);
 
 // Turns the alphabet in which files spell tokens back into bytes, which are never more than the spelling's. Returns
 // how many there are, or -1 for a character outside the alphabet.

@@ -7,7 +7,7 @@
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
-enum { MAX_TOKENS = 1 << 20, MAX_MERGES = 1 << 22, MAX_ADDED = 1024, MAX_TEXT_BYTES = 1 << 28 };
+enum { MAX_TOKENS = 1 << 20, MAX_MERGES = 1 << 22, MAX_ADDED = 1024, MAX_TEXT_BYTES = 1 << 28, PIECES_AT_ONCE = 32 };
 
 // Unicode's White_Space. PCRE2's \s also takes U+180E.
 #define SPACE "\\t-\\r \\x85\\xa0\\x{1680}\\x{2000}-\\x{200a}\\x{2028}\\x{2029}\\x{202f}\\x{205f}\\x{3000}"
@@ -148,14 +148,38 @@ void tokenizer_close(Tokenizer *tokenizer) {
     free(tokenizer);
 }
 
+static bool is_letter(uint8_t byte) {
+    return (uint8_t)((byte | ' ') - 'a') < 26;
+}
+
+// Half of all pieces are ASCII letters, perhaps after a space or a sign, for which a call of PCRE2 costs too much.
+// Returns the length of such a match of the pattern's second alternative, or 0.
+static size_t plain_word_length(Text text) {
+    const uint8_t *bytes = (const uint8_t *)text.bytes;
+    if (*bytes < ' ' || *bytes >= 0x80 || *bytes == '\'' || (*bytes >= '0' && *bytes <= '9'))
+        return 0;
+    size_t length = 1;
+    while (length < text.length && is_letter(bytes[length]))
+        length++;
+    return is_letter(bytes[length - 1]) && (length == text.length || bytes[length] < 0x80) ? length : 0;
+}
+
 // Encodes normalised text in which no added token is recognised.
 static bool encode_pieces(const Tokenizer *tokenizer, Text text, pcre2_match_data *found, TokenList *tokens) {
     const size_t *bounds = pcre2_get_ovector_pointer(found);
-    for (size_t at = 0; at < text.length; at = bounds[1]) {
-        if (pcre2_jit_match(tokenizer->split, (PCRE2_SPTR)text.bytes, text.length, at, 0, found,
-                            tokenizer->split_limits) < 0)
-            return false;
-        bpe_encode(tokenizer->bpe, (Text){text.bytes + at, bounds[1] - at}, tokens);
+    BpeMemo memo = {0};
+    while (text.length) {
+        Text pieces[PIECES_AT_ONCE];
+        int count = 0;
+        for (; count < PIECES_AT_ONCE && text.length; count++) {
+            size_t length = plain_word_length(text);
+            if (!length && pcre2_jit_match(tokenizer->split, (PCRE2_SPTR)text.bytes, text.length, 0, 0, found,
+                                           tokenizer->split_limits) < 0)
+                return false;
+            pieces[count] = text_before(text, length ? length : bounds[1]);
+            text = text_from(text, pieces[count].length);
+        }
+        bpe_encode(tokenizer->bpe, pieces, count, &memo, tokens);
     }
     return true;
 }

@@ -3,6 +3,8 @@
 #include "tests/unit/check.h"
 #include "tests/unit/text_rig.h"
 
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
 #include <utf8proc.h>
 
 static TokenList encode(Text text, AddedMatch match) {
@@ -103,6 +105,36 @@ TEST(merges_follow_their_definition) {
         buffer_free(&expected);
         buffer_free(&actual);
     }
+}
+
+// The pattern is spelt as the model's tokenizer.json has it.
+TEST(a_text_is_its_pieces_encoded_one_by_one) {
+    static const char pattern[] = "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?[\\p{L}\\p{M}]+|\\p{N}"
+                                  "| ?[^\\s\\p{L}\\p{M}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+";
+    static const char *const pieces[] = {"the", "t", "he", "S",  " ", " ",      "\n", "\t",
+                                         "'",   "1", ".",  "</", "=", "\u00e9", "ing"};
+    pcre2_code *split =
+        pcre2_compile((PCRE2_SPTR)pattern, PCRE2_ZERO_TERMINATED, PCRE2_UTF | PCRE2_UCP, &(int){0}, &(size_t){0}, NULL);
+    pcre2_match_data *found = pcre2_match_data_create(1, NULL);
+    const size_t *bounds = pcre2_get_ovector_pointer(found);
+    for (uint64_t seed = 0, round = 0; round < 500; round++) {
+        Buffer text = {0};
+        append_random_pieces(&text, pieces, COUNT_OF(pieces), 100, &seed);
+        TokenList whole = encode(text_of_buffer(&text), MATCH_NONE);
+        int done = 0;
+        for (size_t at = 0; at < text.size; at = bounds[1]) {
+            CHECK(pcre2_match(split, (PCRE2_SPTR)text.data, text.size, at, PCRE2_ANCHORED, found, NULL) > 0);
+            TokenList piece = encode((Text){text.data + at, bounds[1] - at}, MATCH_NONE);
+            for (int i = 0; i < piece.count; i++)
+                CHECK(done < whole.count && whole.ids[done++] == piece.ids[i]);
+            token_list_free(&piece);
+        }
+        CHECK_EQUAL(done, whole.count);
+        token_list_free(&whole);
+        buffer_free(&text);
+    }
+    pcre2_match_data_free(found);
+    pcre2_code_free(split);
 }
 
 TEST(any_text_decodes_to_itself) {

@@ -28,27 +28,21 @@ static bool has_strict_tool(json_object *tools) {
     return false;
 }
 
-// The caller releases the result.
-static json_object *callable_tools(const Request *request) {
-    if (request->tool_choice != TOOLS_NAMED)
-        return request->tool_choice == TOOLS_NONE ? NULL : json_object_get(request->conversation.tools);
-    json_object *tools = json_object_new_array();
-    json_object_array_add(tools, json_object_get(request_find_tool(request, request->named_tool)));
-    return tools;
-}
-
 // In the terms of grammar_compile(); NULL if the reply is free.
 static json_object *describe(const Request *request) {
     bool is_required = request->tool_choice >= TOOLS_REQUIRED;
-    bool is_strict = request->tool_choice != TOOLS_NONE && has_strict_tool(request->conversation.tools);
-    if (request->format == FORMAT_TEXT && !is_required && !is_strict)
+    json_object *tools = request->tool_choice == TOOLS_NONE ? NULL
+                         : request->callable                ? request->callable
+                                                            : request->conversation.tools;
+    bool is_narrowed = tools && request->callable;
+    if (request->format == FORMAT_TEXT && !is_required && !is_narrowed && !has_strict_tool(tools))
         return NULL;
     json_object *constraint = json_object_new_object();
     if (request->format != FORMAT_TEXT)
         json_object_object_add(constraint, "schema",
                                request->format == FORMAT_JSON_SCHEMA ? json_object_get(request->schema)
                                                                      : json_tokener_parse("{\"type\": \"object\"}"));
-    json_object_object_add(constraint, "tools", callable_tools(request));
+    json_object_object_add(constraint, "tools", json_object_get(tools));
     json_object_object_add(constraint, "required", json_object_new_boolean(is_required));
     json_object_object_add(constraint, "parallel",
                            json_object_new_boolean(!request->single_call && request->tool_choice != TOOLS_NAMED));

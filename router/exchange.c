@@ -145,7 +145,8 @@ void exchange_fail_all(Gateway *gateway, const Fault *fault) {
 static void hand_to_worker(Exchange *exchange, PoolJob *job) {
     Gateway *gateway = exchange->gateway;
     exchange->is_with_worker = true;
-    pool_submit(exchange->options.protocol->waits_for_store ? gateway->store_workers : gateway->workers, job, exchange);
+    turns_submit(exchange->options.protocol->waits_for_store ? gateway->store_turns : gateway->turns,
+                 exchange->options.tenant, job, exchange);
 }
 
 static void on_kept(void *exchange) {

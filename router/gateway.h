@@ -4,12 +4,14 @@
 #include "router/fleet.h"
 #include "router/metrics.h"
 #include "router/router.h"
+#include "router/turns.h"
 
 typedef struct {
     RouterSettings settings;
     Loop *loop;
     Pool *workers, *store_workers;
-    StoreClient *store; // NULL without --store
+    Turns *turns, *store_turns; // at those two, between tenants
+    StoreClient *store;         // NULL without --store
     TokenCache *token_cache;
     Fleet *fleet;
     Tenants *tenants;

@@ -1,6 +1,7 @@
 #include "router/prompt.h"
 
 #include "router/constraint.h"
+#include "router/limits.h"
 
 #include <stdio.h>
 #include <xxhash.h>
@@ -37,6 +38,22 @@ static bool render(const Request *request, ChatPrompt *rendered, Fault *fault) {
            fault_from_error(fault, &error);
 }
 
+// The chat format has no ids, so the model can match results to calls only by their order. Clients may send them in
+// the order in which they finished.
+static void order_results(ChatMessage *caller, const ChatMessage *end) {
+    ChatMessage *place = caller + 1;
+    for (int i = 0; i < caller->call_count && caller->call_count <= MAX_TOOLS; i++) {
+        for (ChatMessage *at = place; at < end && at - caller <= caller->call_count && at->role == ROLE_TOOL; at++) {
+            if (!text_equals(at->call_id, caller->calls[i].id))
+                continue;
+            ChatMessage result = *at;
+            memmove(place + 1, place, (size_t)(at - place) * sizeof *place);
+            *place++ = result;
+            break;
+        }
+    }
+}
+
 bool prompt_render(Request *request, ChatPrompt *rendered) {
     const ServedModel *model = request->offer.model;
     if (!model->format)
@@ -47,6 +64,7 @@ bool prompt_render(Request *request, ChatPrompt *rendered) {
         ChatMessage *message = &request->messages.items[i];
         message->calls = message->call_count ? &request->calls.items[calls] : NULL;
         calls += (size_t)message->call_count;
+        order_results(message, request->messages.items + request->messages.count);
     }
     request->conversation.messages = request->messages.items;
     request->conversation.message_count = (int)request->messages.count;

@@ -1,9 +1,11 @@
 #include "router/protocol.h"
 
+#include "router/id_array.h"
 #include "router/prompt.h"
 
 void protocol_read(const Protocol *protocol, Text body, Request *request, Buffer *out) {
-    Field root = field_parse_body(body, &request->fault);
+    json_object *with_ids = protocol->bulk_may_be_ids ? id_array_parse(body, protocol->bulk) : NULL;
+    Field root = with_ids ? (Field){with_ids, &request->fault} : field_parse_body(body, &request->fault);
     if (!root.value)
         return;
     request->body = root.value;

@@ -13,6 +13,7 @@ typedef struct {
     AnswerWriter *stream;                // appends server-sent events to the answer's `out`
     void (*write_whole)(Answer *answer); // appends the unstreamed reply
     const char *bulk;                    // the member of the body that only `read` needs, and is large
+    bool bulk_may_be_ids;                // an array of token ids
     // If the request `keeps`: runs on a worker when the choices have ended, before the client is told so.
     void (*keep)(Answer *answer);
     bool streams_overflow; // in a stream, an overlong prompt is an event and not a status

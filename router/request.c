@@ -18,8 +18,8 @@ ChatMessage *request_add_message(Request *request, ChatRole role, Text content) 
     return &request->messages.items[request->messages.count - 1];
 }
 
-void request_add_call(Request *request, Text name, json_object *arguments) {
-    array_push(&request->calls, (ChatCall){name, arguments});
+void request_add_call(Request *request, ChatCall call) {
+    array_push(&request->calls, call);
     request->messages.items[request->messages.count - 1].call_count++;
 }
 
@@ -75,6 +75,7 @@ void request_free(Request *request) {
     array_free(&request->stops);
     free(request->constraint);
     json_object_put(request->conversation.tools);
+    json_object_put(request->callable);
     json_object_put(request->protocol_data);
     json_object_put(request->body);
     free(request->resource);

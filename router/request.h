@@ -52,7 +52,7 @@ typedef struct {
     ARRAY(Text) stops;
     bool ignore_eos;
     ToolChoice tool_choice;
-    const char *named_tool;
+    json_object *callable; // an array of the tools that may be called, or NULL for all
     bool single_call;
     OutputFormat format;
     json_object *schema;
@@ -69,8 +69,8 @@ bool request_choose_model(Request *request, const Field *body);
 
 // The message is valid until the next one is added.
 ChatMessage *request_add_message(Request *request, ChatRole role, Text content);
-// Adds a call to the last message. `arguments` must be held, or part of the body.
-void request_add_call(Request *request, Text name, json_object *arguments);
+// Adds a call to the last message. Its arguments must be held, or part of the body.
+void request_add_call(Request *request, ChatCall call);
 // These keep something until the conversation has been rendered. The first takes over the caller's reference.
 json_object *request_hold(Request *request, json_object *value);
 Text request_hold_text(Request *request, Text text);

@@ -82,6 +82,8 @@ static bool open_parts(Router *router, Error *error) {
     gateway->workers = pool_create("tokenize", thread_cpu_count() < MAX_WORKERS ? thread_cpu_count() : MAX_WORKERS);
     gateway->token_cache = token_cache_create(TOKEN_CACHE_BYTES);
     gateway->store_workers = pool_create("responses", STORE_WORKERS);
+    gateway->turns = turns_create(gateway->workers);
+    gateway->store_turns = turns_create(gateway->store_workers);
     return (gateway->loop = loop_open(error)) && (gateway->tenants = tenants_open(settings->api_keys, error)) &&
            (router->server = http_open(gateway->loop, &http, error)) && open_peers(router, error);
 }
@@ -94,6 +96,8 @@ static void close_parts(Router *router) {
         fleet_close(gateway->fleet);
     pool_destroy(gateway->workers);
     pool_destroy(gateway->store_workers);
+    turns_destroy(gateway->turns);
+    turns_destroy(gateway->store_turns);
     token_cache_destroy(gateway->token_cache);
     if (gateway->store)
         store_client_close(gateway->store);

@@ -19,6 +19,7 @@ typedef enum { ROLE_SYSTEM, ROLE_USER, ROLE_ASSISTANT, ROLE_TOOL } ChatRole; // 
 typedef struct {
     Text name;
     json_object *arguments; // an object, or NULL for none
+    Text id;                // not rendered
 } ChatCall;
 
 typedef struct {
@@ -27,6 +28,7 @@ typedef struct {
     Text reasoning; // assistant only. With NULL bytes, it is whatever precedes </think> in the content
     const ChatCall *calls;
     int call_count;
+    Text call_id; // of the call that a tool's result answers; not rendered
 } ChatMessage;
 
 typedef enum { SWITCH_DEFAULT, SWITCH_OFF, SWITCH_ON } ChatSwitch;                  // the default is the template's

@@ -12,6 +12,10 @@ static void read_message(const Field *message, Request *request) {
     ChatRole role = roles[field_choice(field_need(message, "role"), "system|developer|user|assistant|tool", 0)];
     Field content =
         role == ROLE_USER || role == ROLE_SYSTEM ? field_need(message, "content") : field_get(message, "content");
+    if (role == ROLE_TOOL) {
+        input_add_result(field_get(message, "tool_call_id"), content, request);
+        return;
+    }
     ChatMessage *added = request_add_message(request, role, input_content(content, role, request));
     if (role != ROLE_ASSISTANT)
         return;
@@ -19,7 +23,8 @@ static void read_message(const Field *message, Request *request) {
     Field calls = field_get(message, "tool_calls");
     for (int i = 0, count = field_count(calls, MAX_TOOLS); i < count; i++) {
         Field call = field_at(&calls, i), function = field_need(&call, "function");
-        input_add_call(field_text(field_need(&function, "name")), field_get(&function, "arguments"), request);
+        input_add_call(field_get(&call, "id"), field_text(field_need(&function, "name")),
+                       field_get(&function, "arguments"), request);
     }
 }
 

@@ -140,5 +140,8 @@ static void write_completion(Answer *answer) {
     openai_close_with_usage(answer);
 }
 
-const Protocol completions_protocol = {
-    .read = read_completion, .stream = stream_completion, .write_whole = write_completion, .bulk = "prompt"};
+const Protocol completions_protocol = {.read = read_completion,
+                                       .stream = stream_completion,
+                                       .write_whole = write_completion,
+                                       .bulk = "prompt",
+                                       .bulk_may_be_ids = true};

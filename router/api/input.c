@@ -1,5 +1,8 @@
 #include "router/api/input.h"
 
+#include "engine/text/json.h"
+#include "router/id_array.h"
+
 #include <limits.h>
 
 static const double COLDEST = 1e-5; // below it the scores overflow, and the result is greedy anyway
@@ -96,6 +99,13 @@ void input_read_format(const Field *format, const Field *holder, Request *reques
 
 void input_read_tokens(Field array, const Request *request, TokenList *tokens) {
     int last = tokenizer_size(request->offer.model->tokenizer) - 1;
+    const TokenList *lifted = id_array_tokens(array.value);
+    for (int i = 0; lifted && i < lifted->count; i++)
+        if (lifted->ids[i] > last)
+            field_fail((Field){.fault = array.fault, .parent = &array, .index = i}, "must be an integer from 0 to %d",
+                       last);
+    if (lifted)
+        token_list_append(tokens, lifted->ids, lifted->count);
     for (int i = 0, count = field_count(array, MAX_JSON_VALUES); i < count; i++)
         token_list_append(tokens, &(int32_t){(int32_t)field_integer(field_at(&array, i), 0, last, 0)}, 1);
 }
@@ -141,7 +151,7 @@ Text input_content(Field content, ChatRole role, Request *request) {
     return text;
 }
 
-void input_add_call(Text name, Field arguments, Request *request) {
+void input_add_call(Field id, Text name, Field arguments, Request *request) {
     json_object *object = field_is(arguments, json_type_object) ? arguments.value : NULL;
     Text text = object ? (Text){0} : field_text(arguments);
     if (text.length) {
@@ -153,7 +163,12 @@ void input_add_call(Text name, Field arguments, Request *request) {
         }
         request_hold(request, object);
     }
-    request_add_call(request, name, object);
+    request_add_call(request, (ChatCall){name, object, json_string(id.value)});
+}
+
+void input_add_result(Field call_id, Field content, Request *request) {
+    request_add_message(request, ROLE_TOOL, input_content(content, ROLE_TOOL, request))->call_id =
+        json_string(call_id.value);
 }
 
 // ---- Tools
@@ -186,28 +201,29 @@ void input_choose_tools(Field blamed, ToolChoice choice, Request *request) {
         field_fail(blamed, "asks for a call, but there are no tools");
 }
 
-static json_object *need_tool(Field blamed, const char *name, const Request *request) {
+static void allow_tool(Field blamed, const char *name, Request *request) {
     json_object *tool = request->fault.kind ? NULL : request_find_tool(request, name);
     if (!tool)
         field_fail(blamed, "names '%s', which is not among the tools", name);
-    return tool;
+    if (!request->callable)
+        request->callable = json_object_new_array();
+    json_object_array_add(request->callable, json_object_get(tool));
 }
 
 void input_force_tool(Field blamed, const char *name, Request *request) {
-    need_tool(blamed, name, request);
+    allow_tool(blamed, name, request);
     request->tool_choice = TOOLS_NAMED;
-    request->named_tool = name;
 }
 
 void input_allow_tools(const Field *allowed, ToolNameReader *read_name, Request *request) {
     Field tools = field_need(allowed, "tools");
     int count = field_count(tools, MAX_TOOLS);
-    json_object *kept = count ? json_object_new_array() : NULL;
     for (int i = 0; i < count; i++) {
         Field tool = field_at(&tools, i);
-        json_object_array_add(kept, json_object_get(need_tool(tool, read_name(&tool, request), request)));
+        allow_tool(tool, read_name(&tool, request), request);
     }
-    json_object_put(request->conversation.tools);
-    request->conversation.tools = kept;
-    input_choose_tools(*allowed, field_choice(field_get(allowed, "mode"), TOOL_CHOICES, TOOLS_AUTO), request);
+    ToolChoice mode = field_choice(field_get(allowed, "mode"), TOOL_CHOICES, TOOLS_AUTO);
+    if (!count && mode == TOOLS_REQUIRED)
+        field_fail(tools, "must not be empty when a call is required");
+    request->tool_choice = count ? mode : TOOLS_NONE;
 }

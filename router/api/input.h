@@ -24,7 +24,8 @@ Text input_content(Field content, ChatRole role, Request *request);
 void input_append_part(const Field *part, ChatRole role, Buffer *text);
 
 // Adds a past call, whose arguments are an object or the JSON text of one, to the last message.
-void input_add_call(Text name, Field arguments, Request *request);
+void input_add_call(Field id, Text name, Field arguments, Request *request);
+void input_add_result(Field call_id, Field content, Request *request);
 
 // A name that the chat format can spell.
 const char *input_tool_name(Field field);
@@ -33,6 +34,6 @@ void input_add_tool(Request *request, const char *name, Text description, json_o
 // These come after the tools. `blamed` is the field that asks.
 void input_choose_tools(Field blamed, ToolChoice choice, Request *request);
 void input_force_tool(Field blamed, const char *name, Request *request);
-// Keeps only the "tools" that `allowed` lists, and takes its "mode".
+// Lets only the "tools" that `allowed` lists be called, and takes its "mode".
 typedef const char *ToolNameReader(const Field *tool, const Request *request);
 void input_allow_tools(const Field *allowed, ToolNameReader *read_name, Request *request);

@@ -112,14 +112,15 @@ static void read_reasoning(const Field *item, Request *request) {
 static void read_call(const Field *item, bool is_custom, Request *request) {
     assistant_turn(request, false);
     Text name = text_of_string(read_tool_reference(item, request));
+    Field id = field_get(item, "call_id");
     if (!is_custom) {
-        input_add_call(name, field_get(item, "arguments"), request);
+        input_add_call(id, name, field_get(item, "arguments"), request);
         return;
     }
     Field input = field_need(item, "input");
     json_object *arguments = request_hold(request, json_object_new_object());
     json_object_object_add(arguments, "input", json_object_get(input.value));
-    request_add_call(request, name, arguments);
+    request_add_call(request, (ChatCall){name, arguments, json_string(id.value)});
 }
 
 static void read_item(const Field *item, Request *request) {
@@ -140,7 +141,7 @@ static void read_item(const Field *item, Request *request) {
     } else if (type == CALL || type == CUSTOM_CALL) {
         read_call(item, type == CUSTOM_CALL, request);
     } else {
-        request_add_message(request, ROLE_TOOL, input_content(field_get(item, "output"), ROLE_TOOL, request));
+        input_add_result(field_get(item, "call_id"), field_get(item, "output"), request);
     }
 }
 

@@ -20,20 +20,24 @@ def start_instant_fleet(cluster: Cluster, token_gap_ms: int) -> Router:
     return cluster.router(nodes=cluster.daemons[-1:])
 
 
+def http_request(path: str, fields: dict[str, object]) -> bytes:
+    body = json.dumps({"max_tokens": 1, **fields}).encode()
+    return b"POST %s HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (path.encode(), len(body), body)
+
+
 def chat_request(text: str, size: int, **fields: object) -> bytes:
     """A conversation of about `size` bytes, in turns of 2 KB."""
     text = (text * (size // len(text) + 1))[:size]
     turns = [text[start : start + 2000] for start in range(0, size, 2000)]
     messages = [{"role": ("user", "assistant")[i % 2], "content": turn} for i, turn in enumerate(turns)]
-    body = json.dumps({"messages": messages, "max_tokens": 1, **fields}).encode()
-    return b"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+    return http_request("/v1/chat/completions", {"messages": messages, **fields})
 
 
-async def repeat(router: Router, request: bytes, count: int) -> list[float]:
-    """Seconds for each of `count` unstreamed requests on one connection."""
+async def repeat(router: Router, requests: list[bytes]) -> list[float]:
+    """Seconds for each of these unstreamed requests on one connection."""
     reader, writer = await asyncio.open_connection(HOST, router.port)
     seconds = []
-    for _ in range(count):
+    for request in requests:
         start = time.perf_counter()
         writer.write(request)
         head = await reader.readuntil(b"\r\n\r\n")
@@ -59,7 +63,7 @@ async def follow(router: Router, tokens: int) -> list[float]:
 async def crowd(router: Router, request: bytes, clients: int, count: int, streams: int, tokens: int) -> list[float]:
     """Runs streams beside clients that repeat a request. Returns the gaps between the streams' tokens."""
     followers = asyncio.gather(*(follow(router, tokens) for _ in range(streams)))
-    await asyncio.gather(*(repeat(router, request, count) for _ in range(clients)))
+    await asyncio.gather(*(repeat(router, [request] * count) for _ in range(clients)))
     return sorted(
         later - earlier for times in await followers for earlier, later in zip(times, times[1:], strict=False)
     )
@@ -79,10 +83,18 @@ def measure(router: Router, text: str) -> None:
     asyncio.run(crowd(router, b"", 0, 0, 2000, 100))
     print(f"2,000 streams: {peak_megabytes(router):.0f} MB, {(cpu_seconds(router) - before) * 5:.1f} us of CPU a token")
     large = chat_request(text, 220_000)
-    for name, request, count in ("short", chat_request(text, 100), 2000), ("220 KB", large, 200):
+    for name, requests in {
+        "short chat": [chat_request(text, 100)] * 2000,
+        "220 KB chat": [large] * 200,
+        "new 220 KB chat": [
+            chat_request(text[i * 9973 % len(text) :] + text, 220_000, cache_salt=str(i)) for i in range(200)
+        ],
+        "32k token ids": [http_request("/v1/completions", {"prompt": [i % 1000 for i in range(32768)]})] * 200,
+    }.items():
         before = cpu_seconds(router)
-        median = statistics.median(asyncio.run(repeat(router, request, count)))
-        print(f"{name} chat: p50 {1000 * median:.2f} ms, {1000 * (cpu_seconds(router) - before) / count:.2f} ms of CPU")
+        median = statistics.median(asyncio.run(repeat(router, requests)))
+        cpu = (cpu_seconds(router) - before) / len(requests)
+        print(f"{name}: p50 {1000 * median:.2f} ms, {1000 * cpu:.2f} ms of CPU")
     start = time.perf_counter()
     gaps = asyncio.run(crowd(router, large, 150, 10, 8, 40))
     print(f"220 KB chats from 150 clients: {1500 / (time.perf_counter() - start):.0f} a second;", end=" ")

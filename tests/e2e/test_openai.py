@@ -1,6 +1,7 @@
 """OpenAI's chat and plain completions."""
 
 import json
+import re
 import struct
 
 import openai
@@ -175,6 +176,47 @@ def test_a_tool_loop(router):
     assert (single["calls"], single["finish_reason"]) == (reply["calls"][:1], "tool_calls")
     none = chat_both_ways(router, messages, tools=tools, tool_choice="none", max_tokens=20)
     assert not none["calls"] and "<tool_call>" not in none["content"]
+
+
+def test_results_that_come_in_another_order_go_with_their_calls(router):
+    calls = [{"id": name, "type": "function", "function": {"name": name, "arguments": "{}"}} for name in "abc"]
+
+    def prompt(order):
+        results = [{"role": "tool", "tool_call_id": name, "content": f"of {name}"} for name in order]
+        return prompt_text(router, [user("Go."), {"role": "assistant", "tool_calls": calls}, *results])
+
+    assert prompt("cab") == prompt("bca") == prompt("abc")
+    assert re.findall("of (.)", prompt("zyx") + prompt("cz")) == list("zyxcz")
+
+
+def test_allowed_tools_bind_the_reply_and_keep_the_cache(router):
+    tools, message = [function("first"), function("second")], "Call second"
+    free = chat(router, message, tools=tools)
+    for mode, name in ("auto", "first"), ("auto", "second"), ("required", "first"):
+        choice = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [function(name)]}}
+        reply = chat(router, message, tools=tools, tool_choice=choice)
+        assert {called for called, _ in summary(reply["choices"][0])["calls"]} == {name}
+        assert cached(reply) == free["usage"]["prompt_tokens"] - 4
+
+
+def test_a_call_that_ends_the_turn_inside_the_reasoning_is_a_call(router):
+    close, call = post(router, "/tokenize", {"prompt": "</think><tool_call>"})["tokens"]
+    fields = {"tools": [function("add", a=INTEGER)], "logit_bias": {close: -100, call: 3}, **THINKING}
+    reply = chat_both_ways(router, "Call add with a=1", **fields)
+    assert close not in reply["token_ids"] and "<tool_call>" not in reply["reasoning"]
+    assert (reply["calls"], reply["finish_reason"]) == ([["add", '{"a": 1}']], "tool_calls")
+
+
+def test_a_value_keeps_its_indentation_and_its_blank_lines(router):
+    value = "\n    if x:\n\treturn\n\n"
+    tool = function("write", text={"const": value})  # the mask makes the model write it
+    tool["function"]["parameters"]["required"] = ["text"]
+    fields = {"tools": [tool], "tool_choice": function("write")}
+    reply = chat(router, "Call write with text=x", **fields)
+    ((_, arguments),) = chat_both_ways(router, "Call write with text=x", **fields)["calls"]
+    assert json.loads(arguments) == {"text": value}
+    history = [user("Go."), reply["choices"][0]["message"]]
+    assert f"<parameter=text>\n{value}\n</parameter>" in prompt_text(router, history)
 
 
 def arguments_for(router, call, **properties):

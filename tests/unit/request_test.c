@@ -1,7 +1,10 @@
 #include "common/array.h"
+#include "engine/text/json.h"
+#include "router/id_array.h"
 #include "router/json.h"
 #include "tests/unit/check.h"
 #include "tests/unit/request_probe.h"
+#include "tests/unit/text_rig.h"
 
 #include <glob.h>
 
@@ -70,4 +73,32 @@ TEST(written_text_is_escaped_and_repaired) {
     json_write(&out, "[%t,%s,%f,%f]", TEXT("'\"\\\n\0é\xE2\x80\xA8\xED\xA0!"), NULL, (double)0.1F, 1 / 0.0);
     CHECK_STRING(out.data, "[\"'\\\"\\\\\\n\\u0000é\\u2028\\ufffd\\ufffd!\",null,0.100000001,null]");
     buffer_free(&out);
+}
+
+TEST(an_array_of_ids_reads_as_json_c_reads_it_or_is_left_to_it) {
+    static const char *const openings[] = {"{\"prompt\":[1", "{\"a\":{\"prompt\":[2", "{\"\\\"prompt\" : [ 3",
+                                           "{\"prompt\":[7],\"prompt\":[4"};
+    static const char *const items[] = {",0", ", 12", ",\n248319 ", ",5", ",6",          "9",
+                                        ",",  ",01",  ",-1",        ".0", ",9999999999", " 3"};
+    static const char *const endings[] = {"]}", "] ,\"n\":1}", "]},\"prompt\":[]}", "],\"\\u0070rompt\":[5]}", "]5}",
+                                          "]"};
+    int lifted = 0;
+    for (uint64_t round = 0, seed = 1; round < 3000; round++) {
+        Buffer text = {0};
+        buffer_append_string(&text, openings[check_random(&seed) % COUNT_OF(openings)]);
+        append_random_pieces(&text, items, COUNT_OF(items), 3, &seed);
+        buffer_append_string(&text, endings[check_random(&seed) % COUNT_OF(endings)]);
+        json_object *fast = id_array_parse(text_of_buffer(&text), "prompt");
+        json_object *slow = json_parse_object(text_of_buffer(&text), &(Error){0});
+        const TokenList *ids = id_array_tokens(json_member(fast, "prompt"));
+        for (int i = 0; ids && i < ids->count; i++)
+            json_object_array_add(json_member(fast, "prompt"), json_object_new_int(ids->ids[i]));
+        if (fast && !json_object_equal(fast, slow))
+            FAIL("%s", text.data);
+        lifted += fast != NULL;
+        json_object_put(fast);
+        json_object_put(slow);
+        buffer_free(&text);
+    }
+    CHECK(lifted > 100);
 }

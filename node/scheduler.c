@@ -7,6 +7,7 @@
 #include "node/eviction.h"
 #include "node/holdings.h"
 
+#include <math.h>
 #include <sys/param.h>
 
 enum {
@@ -118,11 +119,23 @@ void scheduler_forget(Scheduler *scheduler, const Node__Forget *filter, double n
             cache_forget(cache, cache->checkpoints.items[i]);
 }
 
+// Shorter checkpoints are clearly faster to recompute, even when the stores are at their best.
+static int shortest_worth_fetching(const Scheduler *scheduler) {
+    static const double MARGIN_SECONDS = 0.01;
+    const EnginePlan *plan = scheduler->plan;
+    int tokens = 0;
+    while (!scheduler->options.always_fetches && tokens < plan->context &&
+           costs_fetch_seconds(&scheduler->costs, plan->state_bytes + (size_t)tokens * plan->token_bytes, INFINITY) >
+               costs_prefill_seconds(&scheduler->costs, 0, tokens) + MARGIN_SECONDS)
+        tokens += BLOCK_TOKENS;
+    return tokens;
+}
+
 void scheduler_drain(Scheduler *scheduler, double hand_over_at, double give_up_at) {
     scheduler->is_draining = true;
     scheduler->hand_over_at = hand_over_at;
     scheduler->give_up_at = give_up_at;
-    writer_flush(&scheduler->writer, &scheduler->cache);
+    writer_flush(&scheduler->writer, &scheduler->cache, shortest_worth_fetching(scheduler));
 }
 
 bool scheduler_is_drained(const Scheduler *scheduler) {

@@ -48,16 +48,18 @@ void writer_consider(Writer *writer, const Cache *cache, const Costs *costs, Che
     if (checkpoint->kind == CHECKPOINT_PAUSE)
         base = stored; // a stream will wait for this write alone
     bool is_due = checkpoint->position - base >= min_tokens(writer, costs);
-    if (checkpoint->kind == CHECKPOINT_PAUSE ? is_due && writer->is_flushing : is_due || writer->is_flushing)
+    bool is_flushed = writer->is_flushing && checkpoint->position >= writer->shortest_flushed;
+    if (checkpoint->kind == CHECKPOINT_PAUSE ? is_due && writer->is_flushing : is_due || is_flushed)
         enqueue(writer, checkpoint);
 }
 
-void writer_flush(Writer *writer, const Cache *cache) {
+void writer_flush(Writer *writer, const Cache *cache, int shortest) {
     writer->is_flushing = true;
+    writer->shortest_flushed = shortest;
     for (size_t i = 0; writer->options.has_stores && i < cache->checkpoints.count; i++) {
         Checkpoint *checkpoint = cache->checkpoints.items[i];
         if (checkpoint->standing == STANDING_CURRENT && checkpoint->storage == STORAGE_NONE &&
-            !checkpoint->is_forgotten)
+            !checkpoint->is_forgotten && checkpoint->position >= shortest)
             enqueue(writer, checkpoint);
     }
 }

@@ -15,6 +15,7 @@ typedef struct {
     WriterOptions options;
     double balance, balanced_at; // bytes that may be written
     bool has_queue, is_writing, is_flushing;
+    int shortest_flushed; // tokens
 } Writer;
 
 void writer_init(Writer *writer, const WriterOptions *options, double now);
@@ -22,8 +23,9 @@ void writer_init(Writer *writer, const WriterOptions *options, double now);
 // Queues a new checkpoint of `sequence` if it is worth writing. The stores are known to have one at `stored`.
 void writer_consider(Writer *writer, const Cache *cache, const Costs *costs, Checkpoint *checkpoint, Sequence *sequence,
                      int stored);
-// From now on the newest checkpoints of every conversation are written, whatever the budget.
-void writer_flush(Writer *writer, const Cache *cache);
+// From now on the newest checkpoints of every conversation are written, whatever the budget, if they have at least
+// `shortest` tokens.
+void writer_flush(Writer *writer, const Cache *cache, int shortest);
 
 // Starts the most valuable write, if none is running and the budget allows.
 void writer_continue(Writer *writer, Cache *cache, double now);

@@ -48,6 +48,11 @@ Job *job_start_put(Cache *cache, Checkpoint *checkpoint);
 // Books the result. A checkpoint that could not be moved is forgotten.
 void job_finish(Cache *cache, Job *job);
 
+// Between VRAM and RAM.
+static inline bool job_is_copy(const Job *job) {
+    return job->kind == JOB_SPILL || job->kind == JOB_LOAD;
+}
+
 Job *job_share(Job *job);
 // Takes NULL.
 void job_release(Job *job);

@@ -34,9 +34,9 @@ typedef struct {
     // The scheduler's thread's own.
     Scheduler scheduler;
     Mails mails;
-    int job_count; // with the mover
+    int job_count, copy_count; // with the mover; and those of them that wait for the device alone
 
-    atomic_int stuck_ticks; // the main thread counts them, and each round of the scheduler clears them
+    atomic_int stuck_ticks; // the main thread counts them; cleared when the device finishes something, or has no work
     atomic_bool is_drained;
 } Node;
 
@@ -48,9 +48,17 @@ static _Noreturn void die(const char *cause) {
 
 // ---- The scheduler's thread
 
+static void note_progress(Node *node) {
+    atomic_store_explicit(&node->stuck_ticks, 0, memory_order_relaxed);
+}
+
 static void finish_job(Node *node, Job *job, double now) {
-    if (job->error.status && (job->kind == JOB_SPILL || job->kind == JOB_LOAD))
-        die(job->error.message);
+    if (job_is_copy(job)) {
+        if (job->error.status)
+            die(job->error.message);
+        node->copy_count--;
+        note_progress(node);
+    }
     if (job->error.status && job->kind != JOB_FIND)
         log_warn("a checkpoint of %d tokens was not %s: %s", job->checkpoint->position,
                  job->kind == JOB_PUT ? "stored" : "fetched", job->error.message);
@@ -88,8 +96,10 @@ static void read_mail(Node *node, const Mail *mail, double now) {
 
 static void start_jobs(Node *node) {
     Jobs *jobs = &node->scheduler.cache.jobs;
-    for (size_t i = 0; i < jobs->count; i++)
+    for (size_t i = 0; i < jobs->count; i++) {
+        node->copy_count += job_is_copy(jobs->items[i]);
         mover_start(node->mover, jobs->items[i]);
+    }
     node->job_count += (int)jobs->count;
     jobs->count = 0;
 }
@@ -111,7 +121,8 @@ static void *run_scheduler(void *argument) {
     // Between two steps that only decode, with no news, all the settling is done while the device works.
     bool is_hurried = false;
     while (!scheduler_is_drained(scheduler) || node->job_count) {
-        atomic_store_explicit(&node->stuck_ticks, 0, memory_order_relaxed);
+        if (node->copy_count == 0)
+            note_progress(node);
         if (!is_hurried)
             settle(node);
         if (!scheduler_submit(scheduler, clock_seconds())) {
@@ -125,6 +136,7 @@ static void *run_scheduler(void *argument) {
         Error error;
         if (!engine_collect(node->engine, scheduler->results, &error))
             die(error.message);
+        note_progress(node);
         scheduler_collect(scheduler, clock_seconds());
         is_hurried = scheduler->prompt_tokens == 0 && !node->inbox.has_mail;
     }
@@ -138,7 +150,7 @@ static void *run_scheduler(void *argument) {
 static void tick(Node *node) {
     service_tick(node->service);
     if (node->is_gpu && ++node->stuck_ticks > node->options->step_timeout_ms / TICK_MS)
-        die("a step has taken longer than --step-timeout");
+        die("a step or a copy has taken longer than --step-timeout");
 }
 
 static void drain(Node *node) {

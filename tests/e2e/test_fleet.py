@@ -2,13 +2,14 @@
 
 import json
 import shutil
+import signal
 import subprocess
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from cluster import HOST, PATIENCE_S, TINY_MODEL, free_port, wait_until
+from cluster import HOST, PATIENCE_S, TINY_MODEL, Daemon, free_port, wait_until
 from wire import (
     CHAT,
     ENDLESS,
@@ -20,6 +21,7 @@ from wire import (
     function,
     join_chunks,
     metrics,
+    post,
     status,
     summary,
     user,
@@ -30,6 +32,8 @@ pytestmark = pytest.mark.tiny
 TOKENS = "generated_tokens"
 SYSTEM = {"role": "system", "content": "You are an agent."}
 USAGE = {"stream_options": {"include_usage": True}, "return_token_ids": True}
+COUNTING = chat_body("Count from 100 to 300.", max_tokens=2000, **USAGE)
+COUNTED = ", ".join(map(str, range(100, 301))) + "."
 
 
 def start_nodes(cluster, count, *options, stores=()):
@@ -165,7 +169,7 @@ def test_a_reply_goes_on_from_any_token(cluster, kind):
 @pytest.mark.parametrize("fault", ["kill", "freeze", "terminate", "drain"])
 def test_a_stream_moves_to_another_node(cluster, fault):
     nodes, router = start_nodes(cluster, 2, "--drain-grace", "0", stores=[cluster.store()])
-    stream = Stream(router, CHAT, chat_body("Count from 100 to 300.", max_tokens=2000, **USAGE))
+    stream = Stream(router, CHAT, COUNTING)
     events = iter(stream)
     chunks = [next(events) for _ in range(5)]
     name = busy_node(router)
@@ -175,7 +179,7 @@ def test_a_stream_moves_to_another_node(cluster, fault):
         {"kill": nodes[name].kill, "freeze": nodes[name].freeze, "terminate": nodes[name].process.terminate}[fault]()
     chunks += events
     reply = join_chunks(chunks)
-    assert reply["content"] == ", ".join(map(str, range(100, 301))) + "."
+    assert reply["content"] == COUNTED
     assert chunks[-1]["usage"]["completion_tokens"] == len(reply["token_ids"])
     assert chunks[-1]["baton"]["node"] != name and chunks[-1]["baton"]["failovers"] == 1
     if fault == "freeze":
@@ -183,6 +187,41 @@ def test_a_stream_moves_to_another_node(cluster, fault):
         wait_for_nodes(router, 2)
     elif fault != "kill":
         assert nodes[name].wait_exit() == 0
+
+
+def faulty_node(cluster):
+    """A node that takes the CPU for a card, which hangs at SIGUSR1 and faults at SIGUSR2."""
+    program, port = cluster.binary.parent / "tests/tools/faulty_node", free_port()
+    if not program.exists():
+        pytest.skip("tests/tools/faulty_node is not built beside the binary")
+    command = [str(program), str(TINY_MODEL), f"tcp://{HOST}:{port}"]
+    cluster.daemons.append(Daemon(command, port, cluster.directory / "faulty.log", None))
+    return cluster.daemons[-1]
+
+
+@pytest.mark.parametrize(("order", "cause"), [(signal.SIGUSR1, "--step-timeout"), (signal.SIGUSR2, "the card's fault")])
+def test_a_node_whose_card_hangs_or_faults_exits_and_its_stream_goes_on(cluster, order, cause):
+    node, port = faulty_node(cluster), free_port()
+    router = cluster.router("--failover-wait", "2m", nodes=[node, f"tcp://{HOST}:{port}"])
+    events = iter(Stream(router, CHAT, COUNTING))
+    chunks = [next(events) for _ in range(5)]
+    node.process.send_signal(order)
+    cluster.node(port=port, wait=False)
+    assert node.wait_exit() == 1 and "the device is lost" in node.log and cause in node.log
+    chunks += events
+    assert join_chunks(chunks)["content"] == COUNTED and chunks[-1]["baton"]["failovers"] == 1
+
+
+def test_a_node_exits_when_its_card_hangs_in_a_copy(cluster):
+    node = faulty_node(cluster)
+    router = cluster.router("--failover-wait", "0", nodes=[node])
+    bodies = [{"prompt": [first, *range(10, 30)], "max_tokens": 1} for first in range(100, 132)]
+    for body in bodies:
+        post(router, "/v1/completions", body)
+    router.wait_for(lambda: status(router)["nodes"][0]["figures"].get("ram_used_bytes"), "checkpoints in RAM")
+    node.process.send_signal(signal.SIGUSR1)
+    assert router.request("POST", "/v1/completions", bodies[0]).status == 503
+    assert node.wait_exit() == 1 and "--step-timeout" in node.log
 
 
 def test_a_stream_with_nowhere_to_go_ends_with_an_error(cluster):

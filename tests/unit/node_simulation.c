@@ -116,7 +116,7 @@ static void run_find(const SimulatedStore *store, Job *job) {
 }
 
 static void run_job(Simulation *simulation, Job *job) {
-    bool is_local = job->kind == JOB_SPILL || job->kind == JOB_LOAD;
+    bool is_local = job_is_copy(job);
     if (!is_local && (int)(check_random(&simulation->random) % 100) < simulation->store->failure_percent)
         job->error.status = ERROR_UNAVAILABLE;
     else if (job->kind == JOB_FIND)
@@ -131,7 +131,7 @@ static void start_jobs(Simulation *simulation) {
     Jobs *jobs = &simulation->scheduler.cache.jobs;
     for (size_t i = 0; i < jobs->count; i++) {
         Job *job = jobs->items[i];
-        bool is_local = job->kind == JOB_SPILL || job->kind == JOB_LOAD;
+        bool is_local = job_is_copy(job);
         double mean = is_local ? COPY_SECONDS : simulation->store->seconds, start = simulation->now;
         for (size_t j = 0; is_local && j < simulation->jobs.count; j++)
             if (simulation->jobs.items[j].job->kind == job->kind)

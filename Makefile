@@ -139,6 +139,10 @@ fuzz-%:
 $(BUILD)/tests/tools/%: $(BUILD)/objects/tests/tools/%.c.o $(BUILD)/libbaton.a
 	@mkdir -p $(@D) && $(LINK)
 
+SIMULATIONS := $(BUILD)/tests/tools/simulate_fleet $(BUILD)/tests/unit/fleet_simulation_test
+$(SIMULATIONS): $(call objects,$(wildcard tests/simulation/*.c) cli/mooncake.c)
+$(SIMULATIONS): private BATON_LIBRARIES := $(BUILD)/libbaton.a $(BATON_LIBRARIES)
+
 $(BUILD)/tests/gpu/%: $(BUILD)/objects/tests/gpu/%.c.o $(GPU_SUPPORT) $(UNIT_SUPPORT) $(BUILD)/libbaton.a
 	@mkdir -p $(@D) && $(LINK)
 

@@ -7,7 +7,6 @@
 
 enum {
     BUCKETS = 1024,
-    TRACES = 1 << 18,
     TICK_MS = 250,
     NEWCOMER_WAIT_MS = 2000, // rides out a node's restart, and is still a quick refusal
     MAX_LOSSES = 8,
@@ -174,6 +173,7 @@ static void move_on(Fleet *fleet, Stream *stream, const char *why) {
     Node__Finish finish = NODE__FINISH__INIT;
     finish.reason = generate_finish_due(stream);
     detach(fleet, stream);
+    log_debug("a reply has left node %s after %d tokens", stream->link->name, stream->generated->count);
     if (finish.reason)
         stream->event(stream, &(Node__Event){.finish = &finish}, stream->link->name);
     else if (stream->setbacks >= MAX_SETBACKS || stream->losses >= MAX_LOSSES)
@@ -326,7 +326,7 @@ Fleet *fleet_open(Loop *loop, Pool *workers, const FleetOptions *options, Error 
                                .answered = on_answered,
                                .polled = on_polled};
     fleet->failover_wait_ms = options->failover_wait_ms;
-    fleet->placement = placement_create(TRACES);
+    fleet->placement = placement_create(PLACEMENT_TRACES);
     TAILQ_INIT(&fleet->waiting);
     for (int bucket = 0; bucket < BUCKETS; bucket++)
         TAILQ_INIT(&fleet->running[bucket]);

@@ -30,6 +30,8 @@ typedef struct {
 
 typedef struct Placement Placement;
 
+enum { PLACEMENT_TRACES = 1 << 18 }; // what a router remembers
+
 // Remembers about `trace_count` turns.
 Placement *placement_create(int trace_count);
 void placement_destroy(Placement *placement);

@@ -197,6 +197,7 @@ class Cluster:
     def __init__(self, binary: Path, model: str, device: str, directory: Path) -> None:
         self.binary, self.model, self.device, self.directory = binary, model, device, directory
         self.daemons: list[Daemon] = []
+        self.wrapper: list[str] = []  # a command that the next daemons are started through, and that becomes them
 
     def run(
         self, *arguments: object, status: int | None = 0, env: Mapping[str, str] | None = None, stdin: str = ""
@@ -225,7 +226,7 @@ class Cluster:
         env: Mapping[str, str] | None = None,
     ) -> D:
         log_path = self.directory / f"{len(self.daemons)}-{name}.log"
-        daemon = kind([str(self.binary), *map(str, arguments)], port, log_path, env)
+        daemon = kind([*self.wrapper, str(self.binary), *map(str, arguments)], port, log_path, env)
         self.daemons.append(daemon)
         if wait:
             daemon.wait_ready()

@@ -6,16 +6,21 @@ The full run: pytest -s tests/e2e/test_chaos.py --chaos-turns=10000
 import itertools
 import os
 import random
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 from cluster import wait_until
-from wire import CHAT, Stream, cached, chat, chat_body, content, join_chunks, user, wait_for_nodes
+from conversation import DEBUG
+from wire import CHAT, Stream, cached, chat, chat_body, content, join_chunks, metrics, user, wait_for_nodes
 
 pytestmark = pytest.mark.tiny
 CLIENTS, TURNS_PER_FAULT, TURNS_PER_CONVERSATION = 8, 50, 8
+FULL_RUN_FAULTS = 200
+NODE_OPTIONS = ("--threads", 1, "--vram", "200M", "--drain-grace", "0")
 FREEZE_S = 3  # longer than --node-timeout
 HEADER_TOKENS = 4  # that end a prompt without thinking, and that the next turn leaves out
 WORDS = ["green", "city", "forest", "map", "bell", "night", "door", "sky", "river", "été", "東京", "42", "small", "old"]
@@ -62,13 +67,11 @@ def footprint(router):
     return len(os.listdir(process / "fd")), pages * os.sysconf("SC_PAGE_SIZE") >> 20
 
 
-def test_no_request_fails_and_no_answer_is_wrong(cluster, pytestconfig):
-    stores = [cluster.store("--capacity", "500M") for _ in range(3)]
-    nodes = [cluster.node("--threads", 1, "--vram", "200M", "--drain-grace", "0", stores=stores) for _ in range(4)]
-    routers = [cluster.router(nodes=nodes) for _ in range(2)]
-    judge = cluster.router(nodes=[cluster.node("--threads", 1, "--no-state-cache")])
-    fault_count = pytestconfig.getoption("chaos_turns") // TURNS_PER_FAULT
-    turns, footprints, is_over = [], [], False
+@contextmanager
+def clients_of(cluster, routers, turns):
+    """Keeps conversations going, and gives a function that waits until there have been so many turns."""
+    judge = cluster.router(nodes=[cluster.node("--threads", 1, "--no-state-cache", wait=False)])
+    is_over = False
 
     def client(number):
         rng = random.Random(number)
@@ -77,28 +80,52 @@ def test_no_request_fails_and_no_answer_is_wrong(cluster, pytestconfig):
 
     def wait_for_turns(count):
         wait_until(lambda: len(turns) >= count or any(client.done() for client in clients), f"turn {count}")
+        for client in clients:
+            assert not client.done(), client.result()
 
-    rng = random.Random(0)
     with ThreadPoolExecutor(CLIENTS) as pool:
         clients = [pool.submit(client, number) for number in range(CLIENTS)]
         try:
-            for number, (kind, fault) in zip(range(fault_count), itertools.cycle(FAULTS)):
-                for router in routers:
-                    wait_for_nodes(router, len(nodes))
-                footprints.append(footprint(routers[0]))
-                harm(rng.choice(nodes if kind == "node" else stores), fault)
-                wait_for_turns((number + 1) * TURNS_PER_FAULT)
-                if any(client.done() for client in clients):
-                    break
+            yield wait_for_turns
         finally:
             is_over = True
     for client in clients:
         client.result()
 
+
+def test_no_request_fails_and_no_answer_is_wrong(cluster, pytestconfig):
+    stores = [cluster.store("--capacity", "500M") for _ in range(3)]
+    nodes = [cluster.node(*NODE_OPTIONS, stores=stores) for _ in range(4)]
+    routers = [cluster.router(*DEBUG, nodes=nodes) for _ in range(2)]
+    fault_count = pytestconfig.getoption("chaos_turns") // TURNS_PER_FAULT
+    turns, footprints, rng = [], [], random.Random(0)
+    with clients_of(cluster, routers, turns) as wait_for_turns:
+        for number, (kind, fault) in zip(range(fault_count), itertools.cycle(FAULTS)):
+            for router in routers:
+                wait_for_nodes(router, len(nodes))
+            footprints.append(footprint(routers[0]))
+            harm(rng.choice(nodes if kind == "node" else stores), fault)
+            wait_for_turns((number + 1) * TURNS_PER_FAULT)
+
     reusable, reused, moved = map(sum, zip(*turns, strict=True))
-    print(
-        f"{len(turns)} turns, {fault_count} faults, {moved} replies moved, {reused / reusable:.1%} of reusable tokens"
-    )
-    print("cached; a router's descriptors and megabytes:", footprints[:: len(footprints) // 5 + 1], footprints[-1])
+    in_mid_reply = sum(len(re.findall(r"has left node \S+ after [1-9]", router.log)) for router in routers)
+    print(f"{len(turns)} turns, {fault_count} faults, {moved} replies moved, {in_mid_reply} moves in mid-reply")
+    print(f"{reused / reusable:.1%} of reusable tokens cached")
+    print("a router's descriptors and megabytes:", footprints[:: len(footprints) // 5 + 1], footprints[-1])
     assert moved >= fault_count // 2 and reused >= 0.9 * reusable
     assert footprints[-1][0] <= footprints[0][0] + 2 * CLIENTS
+    if fault_count >= FULL_RUN_FAULTS:
+        assert in_mid_reply >= 100 and footprints[-1][1] <= 1.1 * footprints[fault_count // 2][1] + 1
+
+
+def test_a_rolling_restart_fails_no_request(cluster):
+    stores = [cluster.store() for _ in range(2)]
+    nodes = [cluster.node(*NODE_OPTIONS, stores=stores) for _ in range(2)]
+    router, turns = cluster.router(nodes=nodes), []
+    with clients_of(cluster, [router], turns) as wait_for_turns:
+        for daemon in (*stores, *nodes):
+            wait_for_nodes(router, len(nodes))
+            wait_for_turns(len(turns) + CLIENTS)
+            harm(daemon, "stop")
+    reusable, reused, _ = map(sum, zip(*turns, strict=True))
+    assert reused >= 0.9 * reusable and metrics(router)['requests_total{status="200"}'] == len(turns)

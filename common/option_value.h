@@ -1,4 +1,4 @@
-// Private to options.c: turns the text of one value into its field.
+// Turns the text of one value into its field.
 #pragma once
 
 #include "common/options.h"

@@ -1,7 +1,7 @@
 # make              build/baton (`make setup` installs the packages it needs on Debian or Ubuntu)
 # make run          set up, build and serve MODEL=..., or a model that suits the machine; OPTIONS=... go to `baton serve`
 # make test         set up, build and run every test that needs no GPU (test-unit and test-e2e are its halves)
-# make test-gpu     the same for the tests that need a card; MODEL=... runs the end-to-end ones on that model
+# make test-gpu     the same for the tests that need a card; with MODEL=FILE, those that check that model
 # make install      into DESTDIR and PREFIX (/usr/local)
 # make deb          build/baton_VERSION_ARCH.deb
 # make fuzz-NAME    tests/fuzz/NAME_fuzz.c under libFuzzer, for FUZZ_SECONDS=60, seeded from tests/fuzz/NAMEs/
@@ -170,9 +170,13 @@ gpu-tests: $(GPU_TESTS)
 
 test-gpu: $(GPU_TESTS) $(E2E_NEEDS)
 	@[ $(CUDA) = 1 ] || { echo 'make test-gpu needs the CUDA toolkit: put nvcc on the PATH'; false; }
+ifdef MODEL
+	$(BUILD)/tests/gpu/agreement_test --source '$(MODEL)'
+	$(PYTEST) --device=cuda:0 --model='$(MODEL)' tests/e2e/test_any_model.py tests/e2e/test_resume.py
+else
 	@$(call run_each,$(GPU_TESTS))
-	$(if $(MODEL),$(BUILD)/tests/gpu/agreement_test --source '$(MODEL)')
-	$(PYTEST) --device=cuda:0 $(if $(MODEL),--model='$(MODEL)')
+	$(PYTEST) --device=cuda:0
+endif
 
 run: $(BUILD)/baton
 	@exec $(if $(MODEL),$< serve -m '$(MODEL)',deploy/first-run.sh $<) $(OPTIONS)

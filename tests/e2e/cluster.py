@@ -260,8 +260,8 @@ class Cluster:
         return self.start(Router, "serve", arguments, port, wait, env)
 
     def _sharing(self) -> list[str]:
-        """A node would otherwise take the whole card. A later --vram wins."""
-        return [] if self.device == "cpu" else ["--vram", "2G" if self.model == str(TINY_MODEL) else "32G"]
+        """Nodes with the tiny model share a card; another model may need all of it. A later --vram wins."""
+        return ["--vram", "2G"] if self.device != "cpu" and self.model == str(TINY_MODEL) else []
 
     def close(self) -> None:
         """Stops what still runs, newest first. Fails if a daemon had crashed, or a sanitizer has spoken."""

@@ -64,6 +64,14 @@ def expected() -> Any:
     return json.loads(TINY_MODEL.with_name("expected.json").read_text())
 
 
+@pytest.fixture
+def story(tmp_path: Path, expected: Any) -> Path:
+    """A file of about 300 tokens of simple English."""
+    path = tmp_path / "story.txt"
+    path.write_text(next(case["text"] for case in expected["cases"] if case["name"] == "story-300"))
+    return path
+
+
 @pytest.fixture(scope="session")
 def driver(pytestconfig: pytest.Config) -> Path:
     path = driver_path(pytestconfig.getoption("baton"))

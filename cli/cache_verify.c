@@ -5,7 +5,7 @@
 #include <inttypes.h>
 
 typedef struct {
-    uint64_t pieces, restored;
+    uint64_t pieces, restored, bad_responses;
     Buffer bad_pieces, bad_checkpoints; // digests, and keys
 } Findings;
 
@@ -43,6 +43,7 @@ static bool audit(Member *member, bool repair, Findings *findings, Error *error)
                     &reply, error))
         return false;
     buffer_append(&findings->bad_checkpoints, reply.payload, reply.payload_size);
+    findings->bad_responses = ((const Store__Audited *)reply.header)->responses;
     rpc_reply_free(&reply);
     return true;
 }
@@ -91,12 +92,13 @@ static void print_findings(const Cache *cache, int index, const Findings *findin
         json_add_count(item, "pieces", findings->pieces);
         json_add_count(item, "damaged_pieces", key_count(&findings->bad_pieces));
         json_object_object_add(item, "damaged_checkpoints", keys);
+        json_add_count(item, "damaged_responses", findings->bad_responses);
         json_add_count(item, "restored", findings->restored);
         json_print_item(item, (size_t)index);
         return;
     }
-    printf("%s: %" PRIu64 " pieces checked; damaged: %zu pieces, %zu checkpoints\n", name, findings->pieces,
-           key_count(&findings->bad_pieces), bad_count);
+    printf("%s: %" PRIu64 " pieces checked; damaged: %zu pieces, %zu checkpoints, %" PRIu64 " responses\n", name,
+           findings->pieces, key_count(&findings->bad_pieces), bad_count, findings->bad_responses);
     for (size_t i = 0; i < bad_count; i++)
         printf("  %s\n", key_at(&findings->bad_checkpoints, i).text);
     if (cache->settings->repair && bad_count)
@@ -114,7 +116,7 @@ bool cache_verify(Cache *cache, Error *error) {
              (!repair || restore(cache, member, &findings, error));
         if (ok)
             print_findings(cache, done++, &findings);
-        is_damaged = is_damaged || findings.bad_pieces.size || findings.bad_checkpoints.size;
+        is_damaged = is_damaged || findings.bad_pieces.size || findings.bad_checkpoints.size || findings.bad_responses;
         buffer_free(&findings.bad_pieces);
         buffer_free(&findings.bad_checkpoints);
     }

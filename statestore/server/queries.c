@@ -184,12 +184,16 @@ bool query_audit(const Shelf *shelf, RpcCall *call, Error *error) {
     const RpcMessage *request = rpc_request(call);
     const Store__Audit *audit = request->header;
     KeyList damaged = {0};
+    Store__Audited audited = STORE__AUDITED__INIT;
+    audited.has_responses = true;
     Bytes suspects = {request->payload, request->payload_size};
-    bool ok = upkeep_audit(shelf->directory.checkpoints, audit, suspects, &damaged, error);
+    bool ok = upkeep_audit(shelf->directory.checkpoints, audit, suspects, &damaged, error) &&
+              (audit->has_checkpoint ||
+               responses_audit(shelf->directory.responses, audit->repair, &audited.responses, error));
     if (ok && audit->repair && damaged.count)
         log_warn("dropped %zu damaged checkpoints", damaged.count);
     if (ok)
-        rpc_reply(call, &(RpcMessage){NULL, damaged.items, damaged.count * sizeof(Key)});
+        rpc_reply(call, &(RpcMessage){&audited, damaged.items, damaged.count * sizeof(Key)});
     array_free(&damaged);
     return ok;
 }

@@ -126,6 +126,33 @@ bool responses_remove(Database *database, const char *tenant, int64_t made_by_ms
     return ok;
 }
 
+static bool is_damaged(Txn *txn, const Key *key) {
+    Bytes row = txn_get(txn, TABLE_RESPONSES, BYTES_OF(key));
+    Store__Response *response = row_message(row, &store__response__descriptor);
+    bool damaged = row.data && !response;
+    message_free(response);
+    return damaged;
+}
+
+static void erase_if_damaged(Txn *txn, void *key) {
+    if (is_damaged(txn, key))
+        erase(txn, key);
+}
+
+bool responses_audit(Database *database, bool repair, uint64_t *damaged, Error *error) {
+    Walk walk = {TABLE_RESPONSES};
+    for (bool has_more = true; has_more;) {
+        Txn txn;
+        database_read(database, &txn);
+        bool is_bad = (has_more = txn_next(&txn, &walk)) && is_damaged(&txn, (const Key *)walk.key);
+        *damaged += is_bad;
+        if (!database_read_end(&txn, error) ||
+            (is_bad && repair && !database_write(database, erase_if_damaged, walk.key, true, error)))
+            return false;
+    }
+    return true;
+}
+
 static void expire(Txn *txn, void *context) {
     Key key;
     for (int i = 0; i < EXPIRED_AT_ONCE && txn_index_pop(txn, TABLE_AGES, *(uint64_t *)context, &key); i++)

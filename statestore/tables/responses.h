@@ -15,5 +15,7 @@ bool responses_put(Database *database, const Key *key, const Store__Response *re
 bool responses_list(Database *database, const Key *tenant, int64_t made_by_ms, KeyList *keys, Error *error);
 // Deletes the same.
 bool responses_remove(Database *database, const char *tenant, int64_t made_by_ms, Error *error);
+// Counts those that are damaged. A repair drops them without a trace, so that a read brings back another store's copy.
+bool responses_audit(Database *database, bool repair, uint64_t *damaged, Error *error);
 bool responses_expire(Database *database, int64_t made_before_ms, Error *error);
 bool responses_count(Database *database, uint64_t *count, uint64_t *bytes, Error *error);

@@ -103,6 +103,11 @@ const char *http_path(const HttpCall *call) {
     return path ? path : "";
 }
 
+bool http_query_has(const HttpCall *call, const char *pair) {
+    const char *query = evhttp_uri_get_query(evhttp_request_get_evhttp_uri(call->request));
+    return query && strstr(query, pair);
+}
+
 const char *http_header(const HttpCall *call, const char *name) {
     return evhttp_find_header(evhttp_request_get_input_headers(call->request), name);
 }

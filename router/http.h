@@ -28,9 +28,10 @@ void http_stop_listening(HttpServer *server);
 // Every call must have ended.
 void http_close(HttpServer *server);
 
-// These three are for the handler, and last until it returns or the call ends.
+// These four are for the handler, and last until it returns or the call ends.
 const char *http_method(const HttpCall *call);
 const char *http_path(const HttpCall *call);
+bool http_query_has(const HttpCall *call, const char *pair);     // such as "stream=true"
 const char *http_header(const HttpCall *call, const char *name); // NULL if absent
 
 size_t http_body_size(const HttpCall *call);

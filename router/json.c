@@ -71,10 +71,10 @@ json_object *json_parse_object(Text text, Error *error) {
     return value;
 }
 
-// How many bytes at the start of the text can stand in a JSON string as they are.
-static size_t plain_length(const uint8_t *bytes, size_t length) {
+// How many bytes at the start of the text can stand in a JSON string, or in JSON itself, as they are.
+static size_t plain_length(const uint8_t *bytes, size_t length, bool is_json) {
     size_t done = 0;
-    while (done < length && bytes[done] >= ' ' && bytes[done] != '"' && bytes[done] != '\\') {
+    while (done < length && bytes[done] >= ' ' && (is_json || (bytes[done] != '"' && bytes[done] != '\\'))) {
         int32_t character = 0;
         ssize_t size = bytes[done] < 0x80 ? 1 : utf8proc_iterate(bytes + done, (ssize_t)(length - done), &character);
         // Some readers of event streams take these three for line ends.
@@ -85,11 +85,10 @@ static size_t plain_length(const uint8_t *bytes, size_t length) {
     return done;
 }
 
-static void write_text(Buffer *out, Text text) {
+static void write_escaped(Buffer *out, Text text, bool is_json) {
     const uint8_t *bytes = (const uint8_t *)text.bytes;
-    buffer_append_byte(out, '"');
     for (size_t done = 0; done < text.length;) {
-        size_t plain = plain_length(bytes + done, text.length - done);
+        size_t plain = plain_length(bytes + done, text.length - done, is_json);
         buffer_append(out, bytes + done, plain);
         done += plain;
         if (done == text.length)
@@ -102,6 +101,11 @@ static void write_text(Buffer *out, Text text) {
             buffer_printf(out, "\\u%04x", size < 0 ? 0xFFFD : character);
         done += size < 0 ? 1 : (size_t)size;
     }
+}
+
+static void write_text(Buffer *out, Text text) {
+    buffer_append_byte(out, '"');
+    write_escaped(out, text, false);
     buffer_append_byte(out, '"');
 }
 
@@ -124,7 +128,8 @@ static void write_argument(Buffer *out, char kind, va_list *arguments) {
         buffer_append_string(out, va_arg(*arguments, int) ? "true" : "false");
     } else {
         int flags = JSON_C_TO_STRING_PLAIN | JSON_C_TO_STRING_NOSLASHESCAPE;
-        buffer_append_string(out, json_object_to_json_string_ext(va_arg(*arguments, json_object *), flags));
+        write_escaped(out, text_of_string(json_object_to_json_string_ext(va_arg(*arguments, json_object *), flags)),
+                      true);
     }
 }
 

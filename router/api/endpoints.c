@@ -47,11 +47,17 @@ static bool matches(const char *pattern, const char *path) {
     return pattern[length] ? path[length] : !path[length] || strcmp(path + length, "/") == 0;
 }
 
+static bool has_inner_path(const char *pattern, const char *path) {
+    const char *star = strchr(pattern, '*');
+    return star && strchr(path + (star - pattern), '/');
+}
+
 static const Endpoint *find_endpoint(HttpCall *call, Fault *fault) {
     const char *method = strcmp(http_method(call), "HEAD") == 0 ? "GET" : http_method(call), *path = http_path(call);
     const Endpoint *other = NULL;
     for (const Endpoint *endpoint = endpoints; endpoint < endpoints + COUNT_OF(endpoints); endpoint++) {
-        if (!matches(endpoint->path, path))
+        // A model's name may have a slash, but one after a response's id leads to an endpoint that Baton lacks.
+        if (!matches(endpoint->path, path) || (endpoint->protocol && has_inner_path(endpoint->path, path)))
             continue;
         if (strcmp(endpoint->method, method) == 0)
             return endpoint;
@@ -106,6 +112,8 @@ static void serve(Gateway *gateway, HttpCall *call, const Endpoint *endpoint, Fa
         fault_set(fault, FAULT_FORBIDDEN, "%s needs a key of the tenant 'admin'", endpoint->path);
     if (http_body_size(call) > MAX_BODY_BYTES)
         fault_set(fault, FAULT_TOO_LARGE, "The request body is larger than the %d MiB allowed", MAX_BODY_BYTES >> 20);
+    if (endpoint->protocol == &retrieve_response_protocol && http_query_has(call, "stream=true"))
+        fault_set(fault, FAULT_INVALID, "'stream' is not supported when a response is retrieved");
     if (fault->kind)
         return;
     size_t length = strcspn(endpoint->path, "*");

@@ -119,6 +119,36 @@ static Text without_billing_header(Text text, ChatRole role) {
     return text_from(text, text_find(text, TEXT("\n")) + text_contains(text, TEXT("\n")));
 }
 
+// Anthropic's plain-text documents and search results. Returns false for a part of another kind.
+static bool append_source(const Field *part, Text type, ChatRole role, Buffer *text) {
+    bool is_document = text_equals(type, TEXT("document"));
+    Field source = is_document ? field_need(part, "source") : *part;
+    Text kind = field_text(field_get(&source, "type"));
+    bool is_plain = is_document && text_equals(kind, TEXT("text"));
+    if (!is_plain && !text_equals(kind, is_document ? TEXT("content") : TEXT("search_result")))
+        return false;
+    Field content = field_need(&source, is_plain ? "data" : "content");
+    Text headings[] = {field_text(field_get(part, "title")),
+                       field_text(field_get(part, is_document ? "context" : "source"))};
+    buffer_append_string(text, text->size ? "\n\n" : "");
+    for (size_t i = 0; i < COUNT_OF(headings); i++) {
+        text_append(text, headings[i]);
+        buffer_append_string(text, headings[i].length ? "\n" : "");
+    }
+    if (is_plain || field_is(content, json_type_string)) {
+        text_append(text, field_text(content));
+        buffer_append_byte(text, '\n');
+    }
+    for (int i = 0, count = field_is(content, json_type_array) ? field_count(content, MAX_JSON_VALUES) : 0; i < count;
+         i++) {
+        Field inner = field_at(&content, i);
+        input_append_part(&inner, role, text);
+        buffer_append_byte(text, '\n');
+    }
+    buffer_append_byte(text, '\n');
+    return true;
+}
+
 void input_append_part(const Field *part, ChatRole role, Buffer *text) {
     Text type = field_text(field_need(part, "type"));
     bool is_refusal = text_equals(type, TEXT("refusal"));
@@ -127,11 +157,13 @@ void input_append_part(const Field *part, ChatRole role, Buffer *text) {
         Text piece = field_text(field_need(part, is_refusal ? "refusal" : "text"));
         piece = text->size ? piece : without_billing_header(piece, role);
         text_append(text, piece);
-    } else if (type.bytes && role == ROLE_TOOL) {
+    } else if (!type.bytes || append_source(part, type, role, text)) {
+        return;
+    } else if (role == ROLE_TOOL) {
         // A refusal would end the agent's session, which cannot take the result back.
         buffer_printf(text, "%s[%.32s content was left out: this model reads only text]\n", text->size ? "\n" : "",
                       strstr(type.bytes, "image") ? "image" : type.bytes);
-    } else if (type.bytes) {
+    } else {
         field_fail(*part, "is of type '%.64s', which is not supported: this model reads only text", type.bytes);
     }
 }

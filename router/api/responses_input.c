@@ -96,6 +96,12 @@ static ChatMessage *assistant_turn(Request *request, bool for_text) {
     return goes_on ? last : request_add_message(request, ROLE_ASSISTANT, TEXT(""));
 }
 
+// Text that follows a turn's calls stays in that turn, or it would come between them and their results.
+static void add_assistant_text(Text content, Request *request) {
+    ChatMessage *turn = assistant_turn(request, false);
+    (turn->content.length ? request_add_message(request, ROLE_ASSISTANT, content) : turn)->content = content;
+}
+
 static void read_reasoning(const Field *item, Request *request) {
     Field parts = field_get(item, "content");
     if (!field_count(parts, MAX_JSON_VALUES))
@@ -133,7 +139,7 @@ static void read_item(const Field *item, Request *request) {
         ChatRole role = roles[field_choice(field_need(item, "role"), "system|developer|user|assistant", 0)];
         Text content = input_content(field_need(item, "content"), role, request);
         if (role == ROLE_ASSISTANT && content.bytes)
-            assistant_turn(request, true)->content = content;
+            add_assistant_text(content, request);
         else
             request_add_message(request, role, content);
     } else if (type == REASONING) {
@@ -197,6 +203,10 @@ static void read_options(const Field *body, Request *request) {
         field_fail(field_get(body, "background"), "is not supported");
     if (field_integer(field_get(body, "top_logprobs"), 0, MAX_TOP_LOGPROBS, 0))
         field_fail(field_get(body, "top_logprobs"), "is not supported here; use /v1/chat/completions");
+    Field include = field_get(body, "include");
+    for (int i = 0, count = field_count(include, MAX_TOOLS); i < count; i++)
+        if (text_equals(field_text(field_at(&include, i)), TEXT("message.output_text.logprobs")))
+            field_fail(field_at(&include, i), "is not supported here; use /v1/chat/completions");
     Field elsewhere = field_either(body, "conversation", "prompt");
     if (elsewhere.value)
         field_fail(elsewhere, "is not supported; use 'previous_response_id' and 'instructions'");

@@ -13,6 +13,8 @@ static void tokenize(const Field *body, Request *request, Buffer *out) {
         chat_read_conversation(body, request);
         if (!request->fault.kind)
             prompt_render(request, &prompt);
+        if (!field_bool(field_get(body, "add_generation_prompt"), true) && !request->conversation.continues)
+            prompt.tokens.count = chat_prompt_mark(&prompt, MARK_TURN_END);
     } else if (!field_text(text).bytes) {
         field_fail(text, "or 'messages' is required");
     } else if (!tokenizer_encode(request->offer.model->tokenizer, field_text(text), MATCH_ALL, &prompt.tokens,

@@ -76,6 +76,15 @@ def test_a_tool_loop_hits_the_cache(ask, client):
     assert client.messages.create(model="any", max_tokens=1, messages=messages, tools=TOOLS).usage.input_tokens > 0
 
 
+def test_documents_and_search_results_that_are_text_are_read(client):
+    fact, question = "The code for Alice is 48213.", {"type": "text", "text": "What is the code for Alice?"}
+    document = {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": fact}}
+    found = {"type": "search_result", "source": "notes", "title": "Codes", "content": [{"type": "text", "text": fact}]}
+    for block in document, {"type": "tool_result", "tool_use_id": "a", "content": [found]}:
+        request = {"model": "any", "max_tokens": 40, "messages": [user([block, question])]}
+        assert client.messages.create(**request, extra_body={"temperature": 0}).content[0].text == fact
+
+
 def test_the_billing_header_is_dropped_only_from_the_system_prompt(client):
     def header(number):
         return {"type": "text", "text": f"x-anthropic-billing-header: cc_version=2.1; cch={number};"}

@@ -257,6 +257,7 @@ def test_developer_messages_merge_and_late_ones_stay_in_place(router):
     text = prompt_text(router, later)
     assert text.startswith("<|im_start|>system\nOne.\nTwo.<|im_end|>")
     assert "a<|im_end|>\n<|im_start|>system\nThree.<|im_end|>\n<|im_start|>user\nSay: b" in text
+    assert prompt_text(router, later, add_generation_prompt=False).endswith("Say: b<|im_end|>\n")
     assert cached(chat(router, later)) == first["usage"]["prompt_tokens"] - 4
 
 

@@ -135,6 +135,43 @@ def test_removing_a_tenant_erases_its_responses_and_nothing_else_does(cluster, t
     assert [status(erased, ann), status(later, ann), status(others, bob)] == [404, 200, 200]
 
 
+def test_text_after_a_call_stays_in_its_turn(router):
+    call = {"type": "function_call", "call_id": "a", "name": "add", "arguments": "{}"}
+    text, result = {"role": "assistant", "content": "Wait."}, {"type": "function_call_output", "output": "3"}
+    bodies = [{"input": [user("Go."), *turn, result], "max_output_tokens": 1} for turn in ([text, call], [call, text])]
+    first, second = (post(router, PATH, body)["usage"]["input_tokens"] for body in bodies)
+    assert first == second
+
+
+def test_what_cannot_be_done_is_refused_and_not_answered_emptily(router):
+    responses = router.client.responses
+    made = responses.create(model="any", input="Say: hi", max_output_tokens=1)
+    with pytest.raises(openai.BadRequestError, match="stream"):
+        responses.retrieve(made.id, stream=True)
+    with pytest.raises(openai.NotFoundError, match="no endpoint"):
+        responses.input_items.list(made.id)
+    with pytest.raises(openai.BadRequestError, match="include"):
+        responses.create(model="any", input="Say: hi", include=["message.output_text.logprobs"])
+
+
+def test_verify_finds_a_damaged_response_and_a_read_restores_it(cluster, tmp_path):
+    stores = [cluster.store(directory=tmp_path / name) for name in "ab"]
+    router = cluster.router(nodes=[cluster.node()], stores=stores)
+    made = router.client.responses.create(model="any", input="Say: hi", max_output_tokens=1)
+    with (tmp_path / "a/responses.mdb").open("r+b") as file:
+        file.seek(file.read().index(b"\x28\xb5\x2f\xfd"))  # where its zstd frame starts
+        file.write(b"x")
+
+    def damaged(*options, status):
+        report = cluster.run("cache", "verify", *options, "--store", stores[0].url, "--json", status=status)
+        return json.loads(report.stdout)[0]["damaged_responses"]
+
+    assert [damaged(status=1), damaged("--repair", status=0), damaged(status=0)] == [1, 1, 0]
+    assert router.client.responses.retrieve(made.id) == made
+    stores[1].kill()
+    assert router.client.responses.retrieve(made.id) == made
+
+
 def test_an_overlong_prompt_gets_the_code_that_agents_compact_on(router):
     request = {"input": "\x01" * 270_000}
     assert router.request("POST", PATH, request).json()["error"]["code"] == "context_length_exceeded"

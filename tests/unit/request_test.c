@@ -72,6 +72,11 @@ TEST(written_text_is_escaped_and_repaired) {
     Buffer out = {0};
     json_write(&out, "[%t,%s,%f,%f]", TEXT("'\"\\\n\0é\xE2\x80\xA8\xED\xA0!"), NULL, (double)0.1F, 1 / 0.0);
     CHECK_STRING(out.data, "[\"'\\\"\\\\\\n\\u0000é\\u2028\\ufffd\\ufffd!\",null,0.100000001,null]");
+    json_object *echoed = json_tokener_parse("[\"\\n\xE2\x80\xA8\xED\xA0\x80\"]");
+    buffer_truncate(&out, 0);
+    json_write(&out, "%j", echoed);
+    CHECK_STRING(out.data, "[\"\\n\\u2028\\ufffd\\ufffd\\ufffd\"]");
+    json_object_put(echoed);
     buffer_free(&out);
 }
 

@@ -5,6 +5,7 @@
 #include "engine/model/file.h"
 #include "engine/text/json.h"
 
+#include <errno.h>
 #include <math.h>
 
 #define CONFIG_FILE "config.json"
@@ -21,7 +22,9 @@ static Text name_of(const char *path) {
 
 static double advice(json_object *generation, const char *key) {
     json_object *value = json_member(generation, key);
-    return json_type_of(value) & (JSON_INTEGER | JSON_FRACTION) ? json_object_get_double(value) : NAN;
+    errno = 0;
+    double number = json_object_get_double(value);
+    return value && errno == 0 ? number : NAN;
 }
 
 static bool read_description(Model *model, const char *folder, Error *error) {

@@ -119,8 +119,8 @@ bool folder_read_shape(json_object *root, Shape *shape, bool is_attention[MAX_LA
         refuse(&config, "model_type", "and Baton runs only the architectures qwen3_5 and qwen3_5_moe");
     if (config.failed || !check_unquantised(root, error) || !check_unquantised(text, error))
         return false;
-    read_sizes(&config, has_experts, shape);
     check_constants(&config);
+    read_sizes(&config, has_experts, shape);
     read_layer_kinds(&config, shape->layer_count, is_attention);
     return !config.failed;
 }

@@ -1,7 +1,7 @@
 """Compares Baton with Hugging Face's tokenizer and model on the same weights. Needs torch and transformers.
 
-FOLDER is the model as transformers loads it, and GGUF is the same model converted. The exit status is 1 if a token id
-differs, or if the top log-probabilities differ by more than the tolerance on average.
+FOLDER is the model as transformers loads it, and MODEL is that folder again, or the GGUF converted from it. The exit
+status is 1 if a token id differs, or if the top log-probabilities differ by more than the tolerance on average.
 """
 
 import argparse
@@ -67,11 +67,12 @@ def main() -> int:
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("gguf")
+    parser.add_argument("model")
     parser.add_argument("texts", type=Path, nargs="+", help="UTF-8 files: all are tokenised, and some give prompts")
     parser.add_argument("--baton", type=Path, default=ROOT / "build/baton")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--kv", default="f16")
+    parser.add_argument("--weights", default="stored", help="how Baton keeps a folder's matrices")
     parser.add_argument("--tolerance", type=float, default=0.002)
     options = parser.parse_args()
 
@@ -83,9 +84,10 @@ def main() -> int:
         for i, count in enumerate(PROMPT_TOKENS)
     ]
     with tempfile.TemporaryDirectory() as directory:
-        cluster = Cluster(options.baton.resolve(), options.gguf, options.device, Path(directory))
+        cluster = Cluster(options.baton.resolve(), options.model, options.device, Path(directory))
         try:
-            router = cluster.serve("--kv", options.kv, "--ctx", 2048, "--slots", 1, "--log-level", "warn")
+            kinds = ["--kv", options.kv, "--weights", options.weights]
+            router = cluster.serve(*kinds, "--ctx", 2048, "--slots", 1, "--log-level", "warn")
             same_ids = compare_ids(router, tokenizer, texts)
             choices = [complete(router, prompt) for prompt in prompts]
         finally:

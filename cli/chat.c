@@ -1,4 +1,6 @@
 #include <editline/readline.h>
+#include <errno.h>
+#include <libgen.h>
 #include <locale.h>
 #include <signal.h>
 #include <unistd.h>
@@ -12,6 +14,7 @@
 #include "common/text_file.h"
 
 #define FENCE "\"\"\""
+#define BYTE_ORDER_MARK "\xef\xbb\xbf"
 #define FIELD(name) OPTION_FIELD(ChatSettings, name)
 
 enum { HISTORY_VERSION = 1, HISTORY_SIZE_LIMIT = 64 << 20 };
@@ -59,22 +62,33 @@ static void catch_signals(void) {
     sigprocmask(SIG_UNBLOCK, &action.sa_mask, NULL);
 }
 
+// Before the first reply, which would be lost.
+static bool check_can_save(const char *path, Error *error) {
+    char *copy = string_copy(path);
+    bool can_save = access(dirname(copy), W_OK) == 0 ||
+                    error_set(error, ERROR_SYSTEM, "cannot write %s: %s", path, strerror(errno));
+    free(copy);
+    return can_save;
+}
+
 static json_object *load_messages(const ChatSettings *settings, Error *error) {
-    if (!settings->history || access(settings->history, F_OK) != 0) {
+    const char *path = settings->history;
+    Buffer text = {0};
+    if (path && !(check_can_save(path, error) &&
+                  (access(path, F_OK) != 0 || text_file_read(path, HISTORY_SIZE_LIMIT, &text, error))))
+        return NULL;
+    if (!text.size) {
         json_object *messages = json_object_new_array();
         if (settings->system)
             json_object_array_add(messages, chat_message("system", settings->system));
         return messages;
     }
-    Buffer text = {0};
-    if (!text_file_read(settings->history, HISTORY_SIZE_LIMIT, &text, error))
-        return NULL;
     json_object *saved = json_tokener_parse(buffer_string(&text)), *messages = NULL;
     if (json_object_get_int(http_field(saved, "/version")) == HISTORY_VERSION &&
         json_object_is_type(http_field(saved, "/messages"), json_type_array))
         messages = json_object_get(http_field(saved, "/messages"));
     else
-        error_set(error, ERROR_INVALID, "%s is not a conversation that this baton saved", settings->history);
+        error_set(error, ERROR_INVALID, "%s is not a conversation that this baton saved", path);
     json_object_put(saved);
     buffer_free(&text);
     return messages;
@@ -114,7 +128,8 @@ static char *read_line(const char *prompt) {
         return NULL;
     }
     line[strcspn(line, "\r\n")] = '\0';
-    return line;
+    const char *start = line + (strstr(line, BYTE_ORDER_MARK) == line ? strlen(BYTE_ORDER_MARK) : 0);
+    return memmove(line, start, strlen(start) + 1);
 }
 
 // One line, or the lines between two fences.
@@ -138,6 +153,8 @@ static bool exchange(const ChatSettings *settings, HttpRequest request, json_obj
         add_history(text);
     if (chat_turn(request, body, error))
         return !settings->history || save_messages(settings->history, messages, error);
+    if (error->status == ERROR_UNAVAILABLE && !settings->url && !http_field(body, "/model"))
+        error_set(error, error->status, "%s; start `baton serve`, or give -m or --url", error->message);
     json_object_array_del_idx(messages, json_object_array_length(messages) - 1, 1);
     if (isatty(STDIN_FILENO))
         log_error("%s", error->message);

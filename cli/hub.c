@@ -49,14 +49,19 @@ static bool is_digest(const char *text) {
     return !text[length] && (length == SHA1_LETTERS || length == SHA256_LETTERS);
 }
 
+static bool is_repository(const char *name) {
+    const char *slash = name + strspn(name, NAME_LETTERS);
+    return slash > name && *slash == '/' && slash[1] && !slash[1 + strspn(slash + 1, NAME_LETTERS)] &&
+           !strstr(name, "..");
+}
+
 static bool hub_open(Hub *hub, const char *name, Error *error) {
     char *rest = own(hub, string_copy(name));
     hub->repository = strsep(&rest, ":");
     hub->wanted = rest && *rest ? rest : NULL;
     int owner_length = (int)strspn(hub->repository, NAME_LETTERS);
     const char *slash = hub->repository + owner_length;
-    if (!owner_length || *slash != '/' || !slash[1] || slash[1 + strspn(slash + 1, NAME_LETTERS)] ||
-        strstr(hub->repository, ".."))
+    if (!is_repository(hub->repository))
         return error_set(error, ERROR_INVALID, "expected hf:OWNER/REPO or hf:OWNER/REPO:FILE");
 
     char *endpoint = own(hub, string_copy(variable("HF_ENDPOINT", "https://huggingface.co")));
@@ -186,9 +191,17 @@ static char *fetch(Hub *hub, bool must_run, Error *error) {
     return ok ? snapshot_path(hub, path) : NULL;
 }
 
+// Other programs take a repository's bare name, or its address.
+static bool check_is_path(const char *name, Error *error) {
+    bool is_remote = strstr(name, "://") || (is_repository(name) && *name != '.' && !strstr(name, ".gguf"));
+    return !is_remote || access(name, F_OK) == 0 ||
+           error_set(error, ERROR_NOT_FOUND,
+                     "there is no file or folder %s; a model on Hugging Face is named hf:OWNER/REPO[:FILE]", name);
+}
+
 char *hub_resolve(const char *name, bool update, Error *error) {
     if (strstr(name, HUB_PREFIX) != name)
-        return string_copy(name);
+        return check_is_path(name, error) ? string_copy(name) : NULL;
     Hub hub = {0};
     char *path = NULL;
     if (hub_open(&hub, name + strlen(HUB_PREFIX), error)) {

@@ -107,4 +107,5 @@ def test_what_cannot_be_had_is_explained(cluster, hub, pull):
     hub.files = {"../../escape.gguf": b"x"}
     assert "bad path" in pull(fails=True)
     assert "Repository not found" in cluster.run("pull", "owner/absent", env=hub.env, status=1).stderr
+    assert "is named hf:OWNER/REPO" in cluster.run("info", REPOSITORY, env=hub.env, status=1).stderr
     assert "expected hf:OWNER/REPO" in cluster.run("pull", "hf:model", env=hub.env, status=1).stderr

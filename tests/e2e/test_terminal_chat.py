@@ -14,14 +14,14 @@ pytestmark = pytest.mark.tiny
 
 
 def test_lines_in_and_replies_out(cluster, router):
-    script = 'Say: héllo\r\n\n"""\nThink: quietly\nSay: two\n"""\n'
+    script = '\ufeff"""\nSay: one\n"""\nSay: héllo\r\n\n"""\nThink: quietly\nSay: two\n"""\n'
     result = cluster.run("chat", "--url", f"{router.url}/v1/", "--temperature", 0, stdin=script)
-    assert result.stdout == "héllo\ntwo\n" and "quietly" in result.stderr
+    assert result.stdout == "one\nhéllo\ntwo\n" and "quietly" in result.stderr
     assert re.search(r"tok/s.* cached [1-9]\d* in vram", result.stderr)
 
 
 def test_a_conversation_is_taken_up_after_a_restart(cluster, tmp_path):
-    history = tmp_path / "history.json"
+    (history := tmp_path / "history.json").touch()
     options = ["-m", cluster.model, "--device", cluster.device, "--cache-dir", tmp_path / "cache", "--history", history]
     cluster.run("chat", *options, "--temperature", 0, stdin="The code for Oslo is 48213.\n")
     result = cluster.run("chat", *options, "--temperature", 0, stdin="What is the code for Oslo?\n")
@@ -36,6 +36,7 @@ def test_failures_name_their_cause_and_harm_no_file(cluster, tmp_path):
     notes.write_text("mine")
     assert "is not a conversation" in cluster.run("chat", "--url", url, "--history", notes, status=1).stderr
     assert notes.read_text() == "mine"
+    assert "cannot write" in cluster.run("chat", "--url", url, "--history", notes / "absent/h", status=1).stderr
 
 
 def read_until(terminal, text):

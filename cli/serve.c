@@ -167,7 +167,8 @@ static bool start_children(Plan *plan, const ServeSettings *settings, const char
 Supervisor *serve_start(const ServeSettings *settings, const StringList *passed, char **url, Error *error) {
     const char *name = serve_passed_value(passed, "model");
     if (!name) {
-        error_set(error, ERROR_INVALID, "name a model with -m: a GGUF file, or hf:OWNER/REPO[:FILE]");
+        error_set(error, ERROR_INVALID,
+                  "name a model with -m: a GGUF file, a safetensors folder, or hf:OWNER/REPO[:FILE]");
         return NULL;
     }
     char *model = hub_resolve(name, false, error); // once, so that every node and every restart gets the same file

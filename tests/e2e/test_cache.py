@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from cluster import ROOT, Cluster, wait_until
 from conversation import EAGER, complete, stored, wait_stored
+from wire import metrics
 
 pytestmark = pytest.mark.tiny
 
@@ -154,6 +155,9 @@ def test_a_missing_or_cut_piece_gives_an_older_checkpoint_and_a_named_miss(clust
     router = cluster.router(nodes=[cluster.node(*EAGER, stores=[cluster.store(directory=directory)])])
     reply, cold = complete(router, prompt), complete(router, prompt, cache_salt="cold")
     assert (reply.tier, reply.miss, cold.cached) == ("store", "corrupt piece", 0) and 300 <= reply.cached < 590
+    assert {name: count for name, count in metrics(router).items() if "cache_misses" in name and count} == {
+        'cache_misses_total{reason="corrupt"}': 1
+    }
     assert reply.tokens == cold.tokens and reply.logprobs == pytest.approx(cold.logprobs, abs=0.02)
 
 

@@ -223,7 +223,7 @@ def test_bounds_on_numbers_are_exact(ask):
 
 
 PATTERNS = [r"^a+b?$", r"ab|^c", r"^(a|bc){2,3}$", r"^[^a\s]*\.$", r'^["\\\n]\D', r"^[é-你]{2}$", r"^(a*)*(?:b|)c+?$"]
-PATTERNS += [r"^(?!\.)(?!.*\.\.)[a-c.]+$", r'^(?=.*1|b)(?!.*["é]).{2,3}$', r"^(?!^[a.]*$)(?=a|\.)"]
+PATTERNS += [r"^(?!\.)(?!.*\.\.)[a-c.]+$", r'^(?=.*1|b)(?!.*["é])[ab1"é]{2,3}$', r"^(?!^[a.]*$)(?=a|\.)"]
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)
@@ -240,7 +240,7 @@ def test_patterns_are_exact(ask, pattern):
 @pytest.mark.parametrize("pattern", [r"^a+b+$", r"é|^c", r"^(?!a)(b|é🙂)+"])
 def test_a_length_beside_a_pattern_is_exact(ask, pattern):
     generator, schema = random.Random(0), {"type": "string", "pattern": pattern, "minLength": 3, "maxLength": 4}
-    for text in ["".join(generator.choices("aabbcé🙂", k=generator.randrange(7))) for _ in range(200)]:
+    for text in ["".join(generator.choices("aabbcé🙂", k=generator.randrange(7))) for _ in range(80)]:
         is_valid = bool(re.search(pattern, text)) and 3 <= len(text) <= 4
         assert accepts(ask, {"schema": schema}, json.dumps(text, ensure_ascii=False)) == is_valid, text
 

@@ -83,6 +83,26 @@ TEST(a_seed_gives_one_result_and_reuse_grows_with_the_stores) {
     mooncake_free(&generator.trace);
 }
 
+// Half of the prompts are one of 16 documents and a question; the rest are never seen again.
+TEST(a_small_store_evicts_better_than_lru) {
+    enum { BLOCKS = 16, DOCUMENTS = 16 };
+    Generator generator = {.random = 1, .last_id = DOCUMENTS * BLOCKS};
+    for (int i = 0; i < 800; i++) {
+        int64_t ids[BLOCKS] = {0}, document = draw(&generator, 0, 2 * DOCUMENTS - 1);
+        for (int j = 1; j < BLOCKS; j++)
+            ids[j] = document < DOCUMENTS && j < BLOCKS - 1 ? document * BLOCKS + j : ++generator.last_id;
+        array_push(&generator.trace, (MooncakeRequest){i * 1000.0, BLOCKS * MOONCAKE_BLOCK_TOKENS, 1, BLOCKS,
+                                                       memory_copy(ids, BLOCKS, sizeof *ids)});
+    }
+    FleetSettings settings = small_fleet(5 * GIB);
+    settings.node_count = 1;
+    settings.node.memory = GIB / 2;
+    double reuse = simulate(&generator, settings).reuse;
+    settings.is_plain_lru = true;
+    CHECK(reuse > 1.02 * simulate(&generator, settings).reuse);
+    mooncake_free(&generator.trace);
+}
+
 TEST(an_id_with_two_prefixes_is_refused) {
     Generator generator = generate(2);
     generator.trace.items[1].block_ids[2] = generator.trace.items[0].block_ids[2];

@@ -20,7 +20,8 @@ def failure_of(daemon):
         pytest.param(WEIGHTS[: len(WEIGHTS) // 2], "cut", id="cut in the weights"),
         pytest.param(WEIGHTS[:1000], "cut", id="cut in the header"),
         pytest.param(WEIGHTS.replace(b"qwen35moe", b"llama4moe"), "llama4moe", id="another architecture"),
-        pytest.param(b"<!DOCTYPE html>" + b" " * 100, "not a GGUF", id="not a model"),
+        pytest.param(b"<!DOCTYPE html>" + b" " * 100, "web page", id="a web page"),
+        pytest.param(b"Some notes." + b" " * 100, "not a GGUF", id="not a model"),
         pytest.param(None, "No such file", id="absent"),
     ],
 )

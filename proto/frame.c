@@ -19,6 +19,10 @@ static size_t frame_size(size_t header_size, size_t payload_size, bool sealed) {
     return payload_offset(header_size) + payload_size + (sealed ? sizeof(Ticket) + SEAL_BYTES : 0);
 }
 
+size_t frame_largest(void) {
+    return frame_size(RPC_MAX_HEADER, RPC_MAX_PAYLOAD, true);
+}
+
 nng_msg *frame_begin(Frame *frame, const ProtobufCMessage *header, bool sealed, Error *error) {
     size_t header_size = header ? protobuf_c_message_get_packed_size(header) : 0;
     if (header_size > RPC_MAX_HEADER || frame->payload_size > RPC_MAX_PAYLOAD) {

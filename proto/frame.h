@@ -33,5 +33,6 @@ bool frame_open(nng_msg *message, const ClusterKey *key, bool is_reply, Frame *f
 // Parses the header (to NULL without a descriptor) and aligns the payload, which may overwrite frame->header.
 bool frame_unpack(Frame *frame, const ProtobufCMessageDescriptor *descriptor, ProtobufCMessage **header, Error *error);
 
+size_t frame_largest(void);
 // socket.c. Opens a REQ or REP socket that takes frames up to the limits and no more.
 bool frame_socket(int (*open)(nng_socket *), nng_socket *socket, Error *error);

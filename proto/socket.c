@@ -68,8 +68,8 @@ bool frame_socket(int (*open)(nng_socket *), nng_socket *socket, Error *error) {
     int status = open(socket);
     if (status != 0)
         return error_set(error, ERROR_SYSTEM, "cannot open a socket: %s", nng_strerror(status));
-    enum { FRAMING_BYTES = 256 }; // ours and nng's
-    nng_socket_set_size(*socket, NNG_OPT_RECVMAXSZ, (size_t)RPC_MAX_HEADER + RPC_MAX_PAYLOAD + FRAMING_BYTES);
+    enum { ROUTING_BYTES = 64 };
+    nng_socket_set_size(*socket, NNG_OPT_RECVMAXSZ, frame_largest() + ROUTING_BYTES);
     nng_socket_set_bool(*socket, NNG_OPT_TCP_KEEPALIVE, true);
     return true;
 }

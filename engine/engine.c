@@ -107,6 +107,7 @@ static void check_item(const Engine *engine, const StepItem *item, bool *states,
     assert(within(item->draft_count, plan->drafts + 1) && item->draft_vocabulary >= 0 &&
            item->draft_vocabulary % 256 == 0);
     assert(item->draft_count == 0 || (item->sampler >= 0 && item->capture_count == 0));
+    assert(item->draft_count == 0 || !item->mask || item->mask_after);
     for (int i = 0; i < item->token_count; i++)
         assert(within(item->tokens[i], engine->model->shape.vocabulary_size));
     // Only those that are written, since the device waits while this runs.

@@ -38,6 +38,10 @@ typedef struct {
     int state;
 } Capture;
 
+// The mask for the token that follows an item's first `count` drafts, or NULL to refuse the last of them. It is called
+// within engine_submit(), on any thread, with a rising count; the item's earlier masks are then no longer needed.
+typedef const uint32_t *MaskAfter(void *context, const int32_t *drafts, int count);
+
 // One sequence's part of a step.
 typedef struct {
     int state;    // holds the sequence at `position` (anything, at position 0) and is advanced in place
@@ -51,15 +55,16 @@ typedef struct {
     const uint32_t *mask; // NULL, or a bit for each token that may be chosen
     int draft_count;      // 0 to EnginePlan.drafts
     int draft_vocabulary; // drafts are among the ids below this multiple of 256 (or a larger one of the step); 0 is all
-    const uint32_t *steady; // with a mask and drafts: a bit for each token after which the mask holds; NULL for none
+    MaskAfter *mask_after; // for an item with both a mask and drafts
+    void *mask_context;
 } StepItem;
 
 // Only the leading one-token items may draft, and they need a sampler and have no capture. Blocks, context and
-// step_tokens must cover 1 + draft_count tokens. The MTP block drafts by the sampler's own rules and noise. The trunk
-// then runs the token and its drafts (a probe sees all those rows, and nothing of the MTP block), and samples as plain
-// decoding would. A draft is accepted when those before it are, it is what was sampled there, it is not a control
-// token and, with a mask, it is in `steady`. Every row samples under the mask; the MTP block drafts without it. So the
-// text is the same with and without drafts, and a state never runs past the end of a turn.
+// step_tokens must cover 1 + draft_count tokens. The MTP block drafts by the sampler's own rules and noise, the first
+// draft under the mask. The trunk then runs the token and its drafts (a probe sees all those rows, and nothing of the
+// MTP block), and samples as plain decoding would, each row under its own mask. A draft is accepted when those before
+// it are, it is what was sampled there, it is not a control token, and its own row yields a token. So the text is the
+// same with and without drafts, and a state never runs past the end of a turn.
 typedef struct {
     int count; // 1 + the accepted drafts, which is how far a drafting item's state has advanced; 0 without a sampler
     Sample samples[MAX_DRAFTS + 1];

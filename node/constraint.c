@@ -45,6 +45,9 @@ bool constraint_advance(Constraint *constraint, const int32_t *tokens, size_t co
         if (!matcher_accept(constraint->matcher, tokens[i]))
             return error_set(&constraint->error, ERROR_INVALID, "the reply has a token that its schema does not allow");
     constraint->mask = matcher_mask(constraint->matcher, &constraint->error);
-    constraint->steady = matcher_steady(constraint->matcher);
     return constraint->mask != NULL;
+}
+
+const uint32_t *constraint_mask_after(void *constraint, const int32_t *drafts, int count) {
+    return matcher_mask_after(((Constraint *)constraint)->matcher, drafts, count);
 }

@@ -1,4 +1,4 @@
-// Structured output for one request: its grammar, and the masks for its next step.
+// Structured output for one request: its grammar, and the mask for its next step.
 #pragma once
 
 #include "common/error.h"
@@ -9,8 +9,8 @@
 typedef struct {
     struct Grammar *grammar;
     struct Matcher *matcher;
-    const uint32_t *mask, *steady; // as in StepItem
-    Error error;                   // why the request cannot go on, if it cannot
+    const uint32_t *mask; // as in StepItem
+    Error error;          // why the request cannot go on, if it cannot
 } Constraint;
 
 struct Lexicon;
@@ -19,5 +19,7 @@ struct Lexicon;
 Constraint *constraint_create(const Node__Generate *message, const struct Lexicon *lexicon, Error *error);
 void constraint_destroy(Constraint *constraint);
 
-// Takes the reply's next tokens, and makes the masks for what follows them.
+// Takes the reply's next tokens, and makes the mask for what follows them.
 bool constraint_advance(Constraint *constraint, const int32_t *tokens, size_t count);
+// A MaskAfter. It spoils `mask` until the next advance.
+const uint32_t *constraint_mask_after(void *constraint, const int32_t *drafts, int count);

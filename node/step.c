@@ -39,7 +39,8 @@ static StepItem *add_item(Scheduler *scheduler, Request *request, int token_coun
     };
     if (request->constraint && token_count == unread(request)) {
         item->mask = request->constraint->mask;
-        item->steady = request->constraint->steady;
+        item->mask_after = constraint_mask_after;
+        item->mask_context = request->constraint;
     }
     return item;
 }
@@ -139,20 +140,13 @@ static void add_prompts(Scheduler *scheduler, Requests *prompts, double now) {
     }
 }
 
-// Within a schema's own syntax each token changes the mask. Such a stream may still draft, so that others can.
-static bool can_accept_drafts(const Request *request) {
-    return !request->constraint || request->constraint->steady;
-}
-
 // The items so far are the decodes. Prompts are left half of the step at least.
 static void add_drafts(Scheduler *scheduler, bool has_prompts) {
-    static const DraftHistory hopeless = {.acceptance.tried = 1};
     int count = scheduler->item_count;
     for (int i = 0; i < count; i++) {
         const Request *request = scheduler->item_requests[i];
         int end = MIN(request->token_limit - 1, request->block_count * BLOCK_TOKENS);
-        scheduler->draft_choices[i] =
-            (DraftChoice){can_accept_drafts(request) ? &request->drafts : &hopeless, end - request->position - 1};
+        scheduler->draft_choices[i] = (DraftChoice){&request->drafts, end - request->position - 1};
     }
     int most = MAX(scheduler->plan->step_tokens / (has_prompts ? 2 : 1) / count - 1, 0);
     scheduler->draft_length = drafting_choose(&scheduler->drafting, scheduler->draft_choices, count, most);
@@ -257,8 +251,7 @@ void scheduler_collect(Scheduler *scheduler, double now) {
         const StepResult *result = &scheduler->results[i];
         if (request->is_decoding) {
             request->position += result->count;
-            int drafted = can_accept_drafts(request) ? request->step_tokens - 1 : 0;
-            drafting_note_result(&scheduler->drafting, &request->drafts, drafted, result);
+            drafting_note_result(&scheduler->drafting, &request->drafts, request->step_tokens - 1, result);
             scheduler->counts.drafted_tokens += (uint64_t)request->step_tokens - 1;
             scheduler->counts.accepted_tokens += (uint64_t)result->count - 1;
         } else {

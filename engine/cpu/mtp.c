@@ -52,7 +52,7 @@ static void draft_task(void *context, size_t row, int thread) {
     const float *logits = cpu->logits + row * (size_t)slice.token_count;
     slice.token_count = draft_vocabulary(cpu, item);
     Sampler *sampler = &cpu->samplers[item->sampler];
-    int32_t token = cpu_sample(&slice, sampler, logits, NULL, item->position + 1, cpu_scratch(cpu, thread)).token;
+    int32_t token = cpu_sample(&slice, sampler, logits, item->mask, item->position + 1, cpu_scratch(cpu, thread)).token;
     if (token < 0 && sampler->history)
         sampler->history[0].seen += 2;
     cpu->drafted[item->tokens - cpu->drafted + 1] = MAX(token, 0);
@@ -75,6 +75,7 @@ static int draft_once(Cpu *cpu, StepItem *items, int count) {
     for (size_t i = 0; i < (size_t)count; i++) {
         items[i].position++;
         items[i].tokens++;
+        items[i].mask = NULL;
         if (--items[i].draft_count == 0)
             continue;
         memcpy(cpu->preceding + kept * width, cpu->final + i * width, width * sizeof(float));

@@ -75,11 +75,6 @@ static int logit_rows(const StepItem *item) {
     return item->sampler < 0 ? 0 : 1 + item->draft_count;
 }
 
-static bool may_pass(const Vocabulary *vocabulary, const StepItem *item, int32_t token) {
-    return vocabulary->token_types[token] != TOKEN_CONTROL &&
-           (!item->mask || (item->steady && item->steady[token / 32] >> token % 32 & 1));
-}
-
 // Samples as plain decoding would, for as long as that leads to the next draft.
 static void sample_task(void *context, size_t index, int thread) {
     const Cpu *cpu = context;
@@ -89,13 +84,20 @@ static void sample_task(void *context, size_t index, int thread) {
     for (const StepItem *earlier = cpu->items; earlier < item; earlier++)
         logits += (size_t)logit_rows(earlier) * (size_t)vocabulary->token_count;
     StepResult *result = &cpu->results[index];
+    const uint32_t *mask = item->mask;
+    int known = item->token_count - item->draft_count;
+    const int32_t *drafts = item->tokens + known;
     for (result->count = 0; result->count < logit_rows(item); logits += vocabulary->token_count) {
-        int consumed = item->token_count - item->draft_count + result->count;
-        Sample sample = cpu_sample(vocabulary, &cpu->samplers[item->sampler], logits, item->mask,
-                                   item->position + consumed, cpu_scratch(cpu, thread));
+        int row = result->count;
+        Sample sample = cpu_sample(vocabulary, &cpu->samplers[item->sampler], logits, mask,
+                                   item->position + known + row, cpu_scratch(cpu, thread));
+        if (sample.token < 0 && row > 0)
+            break;
         result->samples[result->count++] = sample;
-        if (consumed < item->token_count &&
-            (sample.token != item->tokens[consumed] || !may_pass(vocabulary, item, sample.token)))
+        if (row == item->draft_count || sample.token != drafts[row] ||
+            vocabulary->token_types[sample.token] == TOKEN_CONTROL)
+            break;
+        if (mask && !(mask = item->mask_after(item->mask_context, drafts, row + 1)))
             break;
     }
 }

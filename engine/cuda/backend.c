@@ -11,11 +11,11 @@
 
 enum { RESERVE_BYTES = 1 << 30, MAX_GRAPHS = 192 }; // that much is left to the driver, for kernels and graphs
 
-enum { FINISHED, DRAWN = 2, COPIED, EVENT_COUNT };
+enum { FINISHED, DRAWN = 2, COPIED, DRAFTED, MASKED, EVENT_COUNT };
 enum { HUGE_PAGE_BYTES = 2 << 20, TOUCH_THREADS = 8 };
 
 typedef struct {
-    int decodes, drafts, draft_vocabulary;
+    int decodes, drafts, draft_vocabulary, stages;
     cudaGraphExec_t ready;
 } Graph;
 
@@ -138,8 +138,8 @@ static void cuda_close(Engine *engine) {
     free(cuda);
 }
 
-static size_t mask_words(const Engine *engine) {
-    return howmany(engine->model->shape.vocabulary_size, 32);
+static size_t mask_bytes(const CudaEngine *cuda, int count) {
+    return (size_t)count * batch_mask_words(&cuda->context) * sizeof(uint32_t);
 }
 
 // States and KV come last, once loading has given back what it borrowed.
@@ -162,7 +162,7 @@ static bool fill_card(CudaEngine *cuda, Error *error) {
     cudaMalloc((void **)&device->states, plan->state_count * plan->state_bytes);
     cudaMalloc((void **)&device->kv, (size_t)plan->block_count * BLOCK_TOKENS * plan->token_bytes);
     cudaMallocHost((void **)&cuda->batch, batch_tables(&limits, NULL).bytes);
-    cudaMallocHost((void **)&cuda->masks, limits.masks * mask_words(&cuda->engine) * sizeof(uint32_t));
+    cudaMallocHost((void **)&cuda->masks, mask_bytes(cuda, limits.masks + limits.draft_masks));
     cudaMallocHost((void **)&device->accepted, limits.decodes * sizeof(int));
     cudaMallocHost((void **)&device->samples, limits.draws * sizeof(Sample));
     return cuda_succeeded(cudaStreamSynchronize(device->queue.stream), "allocating states and KV", error);
@@ -209,10 +209,10 @@ static void cuda_start_sampler(Engine *engine, int sampler, const Sampling *samp
 }
 
 // NULL after a failure, which the collect reports.
-static cudaGraphExec_t graph_for(CudaEngine *cuda, const BatchCounts *counts) {
-    Graph wanted = {counts->decodes, counts->passes, counts->draft_vocabulary};
+static cudaGraphExec_t graph_for(CudaEngine *cuda, const BatchCounts *counts, int stages) {
+    Graph wanted = {counts->decodes, counts->passes, counts->draft_vocabulary, stages};
     for (size_t i = 0; i < cuda->graphs.count; i++)
-        if (memcmp(&cuda->graphs.items[i], &wanted, 3 * sizeof(int)) == 0)
+        if (memcmp(&cuda->graphs.items[i], &wanted, offsetof(Graph, ready)) == 0)
             return cuda->graphs.items[i].ready;
     if (cuda->graphs.count == MAX_GRAPHS) {
         cudaGraphExecDestroy(cuda->graphs.items[0].ready);
@@ -220,7 +220,7 @@ static cudaGraphExec_t graph_for(CudaEngine *cuda, const BatchCounts *counts) {
     }
     cudaGraph_t graph = NULL;
     cudaStreamBeginCapture(cuda->device.queue.stream, cudaStreamCaptureModeRelaxed);
-    forward(&cuda->engine, &cuda->device, counts);
+    forward(&cuda->engine, &cuda->device, counts, stages);
     if (cudaStreamEndCapture(cuda->device.queue.stream, &graph) != cudaSuccess)
         return NULL;
     if (cudaGraphInstantiate(&wanted.ready, graph, 0) == cudaSuccess)
@@ -234,29 +234,51 @@ static void send(const CudaEngine *cuda, void *to, const void *from, size_t size
         cudaMemcpyAsync(to, from, size, cudaMemcpyHostToDevice, step_stream(cuda));
 }
 
-static void cuda_submit(Engine *engine, const StepItem *items, int item_count) {
-    CudaEngine *cuda = (CudaEngine *)engine;
-    size_t words = mask_words(engine), masked_words = 0;
-    cuda->item_count = item_count;
-    for (int i = 0; i < item_count; i++) {
-        cuda->draw_counts[i] = items[i].sampler < 0 ? 0 : 1 + items[i].draft_count;
-        for (int which = 0; which < batch_mask_count(&items[i]); which++, masked_words += words) {
-            const uint32_t *mask = which ? items[i].steady : items[i].mask;
-            if (mask)
-                memcpy(cuda->masks + masked_words, mask, words * sizeof(uint32_t));
-            else
-                memset(cuda->masks + masked_words, 0, words * sizeof(uint32_t));
-        }
-    }
-    send(cuda, cuda->device.space.masks, cuda->masks, masked_words * sizeof(uint32_t));
-    BatchCounts counts = batch_build(&cuda->context, items, item_count, cuda->batch);
-    send(cuda, cuda->device.space.batch, cuda->batch, batch_tables(&counts, NULL).bytes);
-    bool is_regular = counts.decodes == item_count && counts.draws == item_count * (1 + counts.passes);
-    cudaGraphExec_t graph = is_regular && !engine->probe ? graph_for(cuda, &counts) : NULL;
+static void run_stages(CudaEngine *cuda, const BatchCounts *counts, int stages) {
+    bool is_regular = counts->decodes == cuda->item_count && counts->draws == counts->decodes * (1 + counts->passes);
+    cudaGraphExec_t graph = is_regular && !cuda->engine.probe ? graph_for(cuda, counts, stages) : NULL;
     if (graph)
         cudaGraphLaunch(graph, cuda->device.queue.stream);
     else
-        forward(engine, &cuda->device, &counts);
+        forward(&cuda->engine, &cuda->device, counts, stages);
+}
+
+// While the trunk runs, the drafts come to the host and their masks go back, both on the thread's own stream. Only
+// draws read masks, and the last step's were collected.
+static void run_with_draft_masks(CudaEngine *cuda, const StepItem *items, const BatchCounts *counts) {
+    const Workspace *space = &cuda->device.space;
+    run_stages(cuda, counts, STAGE_DRAFTS);
+    cudaEventRecord(cuda->events[DRAFTED], cuda->device.queue.stream);
+    run_stages(cuda, counts, STAGE_TRUNK);
+
+    BatchTables tables = batch_tables(counts, cuda->batch);
+    cudaStreamWaitEvent(cudaStreamPerThread, cuda->events[DRAFTED], 0);
+    cudaMemcpyAsync(tables.tokens, batch_tables(counts, space->batch).tokens, counts->rows * sizeof(int32_t),
+                    cudaMemcpyDeviceToHost, cudaStreamPerThread);
+    if (cudaStreamSynchronize(cudaStreamPerThread) != cudaSuccess || cudaPeekAtLastError() != cudaSuccess)
+        return; // the collect reports it
+    batch_mask_drafts(&cuda->context, items, counts, &tables, cuda->masks);
+    size_t first = (size_t)counts->masks * batch_mask_words(&cuda->context);
+    cudaMemcpyAsync(space->masks + first, cuda->masks + first, mask_bytes(cuda, counts->draft_masks),
+                    cudaMemcpyHostToDevice, cudaStreamPerThread);
+    cudaEventRecord(cuda->events[MASKED], cudaStreamPerThread);
+
+    cudaStreamWaitEvent(cuda->device.queue.stream, cuda->events[MASKED], 0);
+    forward(&cuda->engine, &cuda->device, counts, STAGE_DRAWS);
+}
+
+static void cuda_submit(Engine *engine, const StepItem *items, int item_count) {
+    CudaEngine *cuda = (CudaEngine *)engine;
+    cuda->item_count = item_count;
+    for (int i = 0; i < item_count; i++)
+        cuda->draw_counts[i] = items[i].sampler < 0 ? 0 : 1 + items[i].draft_count;
+    BatchCounts counts = batch_build(&cuda->context, items, item_count, cuda->batch, cuda->masks);
+    send(cuda, cuda->device.space.masks, cuda->masks, mask_bytes(cuda, counts.masks));
+    send(cuda, cuda->device.space.batch, cuda->batch, batch_tables(&counts, NULL).bytes);
+    if (counts.draft_masks)
+        run_with_draft_masks(cuda, items, &counts);
+    else
+        run_stages(cuda, &counts, ALL_STAGES);
     cudaEventRecord(cuda->events[DRAWN], cuda->device.queue.stream);
     forward_finish(engine, &cuda->device, &counts);
     cudaEventRecord(cuda->events[FINISHED + !cuda->collected], cuda->device.queue.stream);

@@ -39,7 +39,8 @@ BatchCounts batch_limits(const BatchContext *context, const EnginePlan *plan) {
         .chunks = MIN(plan->step_tokens, plan->step_tokens / CHUNK_TOKENS + plan->slots * (MAX_CAPTURES + 1)),
         .tips = plan->slots * (MAX_CAPTURES + 1),
         .draws = MIN(plan->step_tokens, plan->slots * each),
-        .masks = plan->slots * (plan->drafts ? 2 : 1),
+        .masks = plan->slots,
+        .draft_masks = plan->slots * plan->drafts,
         .decode_work = work * each,
         .prefill_work = tiles + PREFILL_PARTIALS,
         .partials = work * each + PREFILL_PARTIALS,
@@ -78,6 +79,8 @@ typedef struct {
     int decode_spans[MAX_DRAFTS + 1]; // positions in one piece of attention, for a token and each draft after it
     int prefill_splits;               // pieces of a prompt's, at most
     BatchTables tables;               // all NULL while counting
+    uint32_t *masks;                  // likewise
+    int first_draft_mask;
     BatchCounts counts;
     int pass_work[MAX_DRAFTS]; // so far
 } Builder;
@@ -92,32 +95,41 @@ static Row row_of(const Builder *builder, const StepItem *item, int offset) {
                  offset ? -1 : item->state};
 }
 
+// Where the item's own mask goes, or -1.
+static int own_mask(const Builder *builder, const StepItem *item) {
+    return item->mask && item->sampler >= 0 ? builder->counts.masks * batch_mask_words(builder->context) : -1;
+}
+
 static Draw draw_after(const Builder *builder, const StepItem *item, const Row *row, bool is_wanted) {
     const SamplerSettings *settings = &builder->context->samplers[item->sampler];
+    int drafts = item->draft_count ? row->position - item->position : 0;
     return (Draw){settings->sampling,
                   row->position + 1,
                   settings->has_history ? item->sampler : -1,
-                  -1,
+                  drafts ? -1 : own_mask(builder, item),
                   row->token,
-                  item->draft_count ? row->position - item->position : 0,
+                  drafts,
                   is_wanted};
 }
 
 static void add_draw(Builder *builder, const StepItem *item, const Row *row) {
     Draw draw = draw_after(builder, item, row, item->draft_count == 0);
-    draw.mask = item->mask ? builder->counts.masks : -1;
+    if (item->mask && draw.drafts)
+        draw.mask = (builder->first_draft_mask + builder->counts.draft_masks++) * batch_mask_words(builder->context);
     PUT(builder->tables.drawn_rows, builder->counts.draws, row->token);
     APPEND(builder, trunk.draws, draws, draw);
 }
 
 static void finish_item(Builder *builder, const StepItem *item) {
-    int blocks = howmany(length_of(item) + item->draft_count, BLOCK_TOKENS);
+    int blocks = howmany(length_of(item) + item->draft_count, BLOCK_TOKENS), mask = own_mask(builder, item);
     if (builder->tables.tables) {
         memcpy(builder->tables.tables + builder->counts.table_entries, item->blocks, blocks * sizeof *item->blocks);
         memcpy(builder->tables.tokens + builder->counts.rows, item->tokens, item->token_count * sizeof *item->tokens);
+        if (mask >= 0)
+            memcpy(builder->masks + mask, item->mask, batch_mask_words(builder->context) * sizeof *item->mask);
     }
     builder->counts.table_entries += blocks;
-    builder->counts.masks += batch_mask_count(item);
+    builder->counts.masks += mask >= 0;
     builder->counts.rows += item->token_count + item->draft_count;
 }
 
@@ -133,10 +145,9 @@ static int put_decode_row(const PassTables *pass, int index, Row row, int span, 
 
 static void add_decode(Builder *builder, const StepItem *item) {
     BatchCounts *counts = &builder->counts;
-    int steady = item->mask ? (counts->masks + 1) * howmany(builder->context->shape->vocabulary_size, 32) : -1;
     APPEND(builder, tips, tips,
            (Tip){counts->rows, item->draft_count, item->position, item->state,
-                 item->capture_count ? item->captures[0].state : -1, counts->draws, steady});
+                 item->capture_count ? item->captures[0].state : -1, counts->draws});
     for (int offset = 0; offset <= item->draft_count; offset++) {
         Row row = row_of(builder, item, offset);
         counts->decode_work +=
@@ -252,13 +263,35 @@ static int prefill_splits(const BatchContext *context, const StepItem *prompts, 
     return MAX(MIN(splits, PREFILL_PARTIALS / MAX(rows, 1)), 1);
 }
 
-BatchCounts batch_build(const BatchContext *context, const StepItem *items, int item_count, uint8_t *base) {
+BatchCounts batch_build(const BatchContext *context, const StepItem *items, int item_count, uint8_t *base,
+                        uint32_t *masks) {
     Builder builder = {.context = context};
     int decodes = plan_decodes(&builder, items, item_count);
     builder.prefill_splits = prefill_splits(context, items + decodes, item_count - decodes);
     Builder counter = builder;
     add_items(&counter, items, item_count, decodes);
     builder.tables = batch_tables(&counter.counts, base);
+    builder.masks = masks;
+    builder.first_draft_mask = counter.counts.masks;
     add_items(&builder, items, item_count, decodes);
     return builder.counts;
+}
+
+// From a refused draft on, the masks are empty. Those rows then yield no token, so their drafts are not accepted.
+void batch_mask_drafts(const BatchContext *context, const StepItem *items, const BatchCounts *counts,
+                       const BatchTables *tables, uint32_t *masks) {
+    size_t size = batch_mask_words(context) * sizeof *masks;
+    for (int i = 0; i < counts->decodes; i++) {
+        const StepItem *item = &items[i];
+        const Tip *tip = &tables->tips[i];
+        const uint32_t *mask = item->mask;
+        for (int count = 1; item->mask && count <= item->draft_count; count++) {
+            uint32_t *place = masks + tables->trunk.draws[tip->draw + count].mask;
+            mask = mask ? item->mask_after(item->mask_context, tables->tokens + tip->row + 1, count) : NULL;
+            if (mask)
+                memcpy(place, mask, size);
+            else
+                memset(place, 0, size);
+        }
+    }
 }

@@ -12,7 +12,8 @@ typedef struct {
 // The one-token items at a step's start are its decodes; all later items are prompts. Before the trunk runs, the MTP
 // block makes a pass over the decodes for each draft, with a row and a draw for each.
 typedef struct {
-    int rows, decodes, prompts, chunks, tips, draws, masks;
+    int rows, decodes, prompts, chunks, tips, draws;
+    int masks, draft_masks; // the items' own come first, and then those that follow their drafts
     int decode_work, prefill_work;
     int partials;
     int merged_rows;                   // the first rows, among which are all with attention in pieces
@@ -47,13 +48,16 @@ typedef struct {
     const SamplerSettings *samplers;
 } BatchContext;
 
-// An item's masks are its own and then, if it drafts, its steady tokens.
-static inline int batch_mask_count(const StepItem *item) {
-    return item->sampler < 0 || !item->mask ? 0 : item->draft_count ? 2 : 1;
+static inline int batch_mask_words(const BatchContext *context) {
+    return (context->shape->vocabulary_size + 31) / 32;
 }
 
 // The most that a step within the plan needs.
 BatchCounts batch_limits(const BatchContext *context, const EnginePlan *plan);
 BatchTables batch_tables(const BatchCounts *counts, uint8_t *base);
-// Fills the tables at `base`.
-BatchCounts batch_build(const BatchContext *context, const StepItem *items, int item_count, uint8_t *base);
+// Fills the tables at `base`, and the items' own masks.
+BatchCounts batch_build(const BatchContext *context, const StepItem *items, int item_count, uint8_t *base,
+                        uint32_t *masks);
+// Fills the other masks, once the tables' tokens include the drafts.
+void batch_mask_drafts(const BatchContext *context, const StepItem *items, const BatchCounts *counts,
+                       const BatchTables *tables, uint32_t *masks);

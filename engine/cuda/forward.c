@@ -2,7 +2,7 @@
 #include "engine/cuda/products.h"
 
 static Tokens step_tokens(const Pass *pass) {
-    return (Tokens){pass->tables.tokens, pass->space->drawn, pass->space->masks};
+    return (Tokens){pass->tables.tokens, pass->space->drawn};
 }
 
 static EmbedJob embed_job(const Pass *pass) {
@@ -50,17 +50,16 @@ static SampleJob sample_job(const Pass *pass, int vocabulary, const uint32_t *us
     };
 }
 
-// Norms the rows in `gather`, or all, and draws from the first job->vocabulary rows of the head.
-static void draw(const Pass *pass, const float *output_norm, const int *gather, const SampleJob *job) {
+// Norms the rows in `gather`, or all, and gives the logits of the first `vocabulary` tokens.
+static void run_head(const Pass *pass, const float *output_norm, const int *gather, int vocabulary) {
     NormJob norm = pass->pending;
     norm.norm = output_norm;
     norm.gather = gather;
     launch_norm(pass->queue, &norm, pass->counts.draws);
     Product head = {pass->device->weights.output, pass->space->normed, .output = pass->space->logits};
-    head.matrix.rows = job->vocabulary;
+    head.matrix.rows = vocabulary;
     launch_products(pass->queue, &(ProductSet){{head}, 1, pass->counts.draws});
-    pass_tap(pass, TAP_LOGITS, (Tapped){pass->space->logits, .columns = job->vocabulary});
-    launch_sample(pass->queue, job, pass->counts.draws);
+    pass_tap(pass, TAP_LOGITS, (Tapped){pass->space->logits, .columns = vocabulary});
 }
 
 static void draft(const Pass *trunk, int index) {
@@ -73,7 +72,8 @@ static void draft(const Pass *trunk, int index) {
     enter_mtp(&pass);
     pass_layer(&pass, &pass.engine->model->mtp.layer, &weights->mtp.layer);
     SampleJob job = sample_job(&pass, trunk->counts.draft_vocabulary, weights->mtp.usable, NULL);
-    draw(&pass, weights->mtp.output_norm, NULL, &job);
+    run_head(&pass, weights->mtp.output_norm, NULL, job.vocabulary);
+    launch_sample(pass.queue, &job, rows);
 }
 
 static void run_trunk(Pass *pass) {
@@ -83,9 +83,14 @@ static void run_trunk(Pass *pass) {
     for (pass->layer = 0; pass->layer < pass->shape->layer_count; pass->layer++)
         pass_layer(pass, &pass->engine->model->layers[pass->layer], &weights->layers[pass->layer]);
     pass_settle(pass, TAP_RESIDUAL);
-    SampleJob job = sample_job(pass, pass->shape->vocabulary_size, weights->usable, pass->device->samples);
     if (pass->counts.draws)
-        draw(pass, weights->output_norm, pass->tables.drawn_rows, &job);
+        run_head(pass, weights->output_norm, pass->tables.drawn_rows, pass->shape->vocabulary_size);
+}
+
+static void draw(const Pass *pass) {
+    SampleJob job = sample_job(pass, pass->shape->vocabulary_size, pass->device->weights.usable, pass->device->samples);
+    if (pass->counts.draws)
+        launch_sample(pass->queue, &job, pass->counts.draws);
     if (pass->counts.passes)
         launch_accept(pass->queue, &(AcceptJob){job, pass->tables.tips, pass->counts.decodes, pass->device->accepted});
 }
@@ -100,12 +105,15 @@ static void follow_with_mtp(Pass *pass) {
     pass_store_kv(pass, &pass->engine->model->mtp.layer, &weights->mtp.layer);
 }
 
-void forward(const Engine *engine, const Device *device, const BatchCounts *counts) {
+void forward(const Engine *engine, const Device *device, const BatchCounts *counts, int stages) {
     BatchTables tables = batch_tables(counts, device->space.batch);
     Pass pass = pass_start(engine, device, counts, &tables);
-    for (int index = 0; index < counts->passes; index++)
+    for (int index = 0; stages & STAGE_DRAFTS && index < counts->passes; index++)
         draft(&pass, index);
-    run_trunk(&pass);
+    if (stages & STAGE_TRUNK)
+        run_trunk(&pass);
+    if (stages & STAGE_DRAWS)
+        draw(&pass);
 }
 
 void forward_finish(const Engine *engine, const Device *device, const BatchCounts *counts) {

@@ -99,23 +99,18 @@ typedef struct {
     int row, drafts, position;
     int state, capture; // capture is -1 for none
     int draw;           // of `row`, if it has drafts
-    int steady;         // likewise: where its StepItem.steady starts among the masks' words, or -1 with no mask
 } Tip;
 
 // The step's tokens, and what was drawn after them.
 typedef struct {
     int32_t *tokens, *drawn;
-    const uint32_t *masks;
 } Tokens;
 
 PORTABLE int accepted_drafts(const Tip *tip, const Tokens *step) {
+    const int32_t *drafts = step->tokens + tip->row + 1, *drawn = step->drawn + tip->draw;
     int count = 0;
-    for (; count < tip->drafts; count++) {
-        int32_t draft = step->tokens[tip->row + count + 1];
-        if (draft != step->drawn[tip->draw + count] ||
-            (tip->steady >= 0 && !(step->masks[tip->steady + draft / 32] >> draft % 32 & 1)))
-            break;
-    }
+    while (count < tip->drafts && drafts[count] == drawn[count] && drawn[count + 1] >= 0)
+        count++;
     return count;
 }
 
@@ -385,7 +380,7 @@ typedef struct {
     Sampling sampling;
     int position;   // being chosen
     int history;    // its sampler's, or -1
-    int mask;       // its index among the step's masks, or -1
+    int mask;       // where it starts among the words of the step's masks, or -1
     int token;      // the index of the token that it follows
     int drafts;     // how many tokens, up to that one, are drafts, which the history lacks
     bool is_wanted; // of a draft: it becomes the next token. Of the trunk: it enters the history at once

@@ -52,7 +52,7 @@ struct Scores {
         int within = min(token, job.vocabulary - 1);
         uint32_t allowed = job.usable[within / 32];
         if (draw.mask >= 0)
-            allowed &= job.masks[draw.mask * divide_up(job.vocabulary, 32) + within / 32];
+            allowed &= job.masks[draw.mask + within / 32];
         float value = logits[within];
         if (draw.history >= 0) {
             TokenHistory seen = *history(within);

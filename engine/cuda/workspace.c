@@ -43,7 +43,7 @@ Workspace workspace_take(Arena *arena, const Shape *shape, const EnginePlan *pla
     size_t rows = limits->rows, draws = limits->draws;
     Workspace space = {.split_rows = MAX(limits->rows, SPLIT_ROWS)};
     ARENA_TAKE(arena, space.batch, batch_tables(limits, NULL).bytes);
-    ARENA_TAKE(arena, space.masks, (size_t)limits->masks * howmany(shape->vocabulary_size, 32));
+    ARENA_TAKE(arena, space.masks, (size_t)(limits->masks + limits->draft_masks) * howmany(shape->vocabulary_size, 32));
     ARENA_TAKE(arena, space.residual, rows * shape->width);
     ARENA_TAKE(arena, space.normed, rows * shape->width);
     space.added = take_output(arena, space.split_rows, shape->width);

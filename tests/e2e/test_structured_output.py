@@ -91,6 +91,23 @@ def test_drafts_go_on_in_reasoning_and_in_values_and_change_nothing(cluster):
         assert replies[1]["baton"]["accepted_tokens"] > 0
 
 
+def test_drafts_go_on_in_keys_numbers_and_punctuation(cluster):
+    value = {"one": 12, "two": [3, 45, 678], "last": 90}
+    number = {"type": "integer"}
+    properties = {"one": number, "two": {"type": "array", "items": number}, "last": number}
+    wanted = json_format({"type": "object", "properties": properties, "required": list(properties)})
+    plain, drafting = (cluster.router(nodes=[cluster.node("--draft", drafts)]) for drafts in (0, 3))
+    reply = chat(drafting, f"Say: {json.dumps(value)}", response_format=wanted)
+    assert content(reply) == json.dumps(value)
+    assert reply["baton"]["accepted_tokens"] > 0.8 * reply["baton"]["drafted_tokens"] > 0
+
+    # Here the model wants something else, so many drafts break the schema.
+    fields = {"response_format": json_format(Owner.model_json_schema()), "n": 4, "seed": 1, "temperature": 1.5}
+    replies = [chat(router, "Tell a story.", presence_penalty=0.5, **fields) for router in (plain, drafting)]
+    assert replies[0]["choices"] == replies[1]["choices"]
+    assert 0 < replies[1]["baton"]["accepted_tokens"] < replies[1]["baton"]["drafted_tokens"]
+
+
 def test_the_other_protocols(router):
     schema = Pet.model_json_schema()
     with anthropic.Anthropic(base_url=router.url, api_key="none", max_retries=0) as client:

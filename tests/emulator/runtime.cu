@@ -53,6 +53,7 @@ static int attribute_of_card(cudaDeviceAttr attribute) {
 CALL(cudaGetDeviceCount, (int *count), *count = 1)
 CALL(cudaSetDevice, (int), )
 CALL(cudaGetLastError, (), )
+CALL(cudaPeekAtLastError, (), )
 CALL(cudaDeviceSynchronize, (), )
 CALL(cudaGetDeviceProperties, (cudaDeviceProp * properties, int), snprintf(properties->name, 256, "emulator"))
 CALL(cudaDeviceGetAttribute, (int *value, cudaDeviceAttr attribute, int), *value = attribute_of_card(attribute))

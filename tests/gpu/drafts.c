@@ -5,6 +5,8 @@
 
 #include <stdio.h>
 
+enum { MASK_PERIOD = 11 };
+
 // A near tie may part the back ends in any round. A wrong MTP block parts them in about half.
 static const double least_agreement = 0.85;
 
@@ -20,19 +22,20 @@ static Sampling sampling_for(const Model *model, int number) {
     return sampling;
 }
 
-static void compare_bits(const Pair *pair, int number, int length, Scores *scores) {
+static void compare_bits(const Pair *pair, int number, int mask_period, int length, Scores *scores) {
     const EnginePlan *plan = engine_plan(pair->subject);
-    Reply replies[] = {{0}, {1}, {2}, {3}, {3, 256}};
+    Reply replies[] = {{0}, {1}, {2, .refusal_period = mask_period ? 3 : 0}, {3}, {3, 256}};
     void *states[COUNT_OF(replies)], *kvs[COUNT_OF(replies)];
     Sampling sampling = sampling_for(pair->model, number);
     for (size_t i = 0; i < COUNT_OF(replies); i++) {
         Reply *reply = &replies[i];
+        reply->mask_period = mask_period;
         rig_ask(pair->subject, pair->model, 0, "Tell a story.", sampling, reply);
         rig_reply(pair->subject, reply, 1, length, NULL);
         states[i] = rig_read_state(pair->subject, 0);
         kvs[i] = rig_read_kv(pair->subject, reply->blocks, 0, reply->position);
-        snprintf(scores->place, sizeof scores->place, "drafts, sampling %d, %d drafts among %d", number, reply->drafts,
-                 reply->draft_vocabulary);
+        snprintf(scores->place, sizeof scores->place, "drafts, sampling %d%s, %d drafts among %d", number,
+                 mask_period ? " under masks" : "", reply->drafts, reply->draft_vocabulary);
         int same = 0;
         while (same < length &&
                samples_are_equal(&reply->samples[same], &replies[0].samples[same], sampling.top_logprobs))
@@ -84,7 +87,6 @@ static void compare_batch(const Pair *pair, int count, bool is_mixed, int length
     Reply *replies[] = {memory_zeroed((size_t)count, sizeof(Reply)), memory_zeroed((size_t)count, sizeof(Reply))};
     int32_t *tokens = rig_tokens(pair->model, DRAFT_PROMPT_TOKENS, 1), block = REPLY_BLOCKS * count;
     StepItem prompt = {count, 0, tokens, DRAFT_PROMPT_TOKENS, &block, .sampler = -1};
-    uint32_t *mask = rig_mask(pair->model, 11), *steady = rig_mask(pair->model, 3);
     for (int side = 0; side < 2; side++) {
         Engine *engine = side ? pair->subject : pair->reference;
         for (int i = 0; i < count; i++) {
@@ -95,8 +97,9 @@ static void compare_batch(const Pair *pair, int count, bool is_mixed, int length
             // Greedy drafts of seeded weights are all rejected, whatever they are, so they would tell nothing.
             int number = 3 * count + i + (pair->model->is_seeded && i % 3 == 1);
             rig_ask(engine, pair->model, i, message, sampling_for(pair->model, number), &replies[side][i]);
-            replies[side][i].mask = i % 4 < 2 && is_mixed ? mask : NULL;
-            replies[side][i].steady = i % 4 == 0 ? steady : NULL;
+            bool has_masks = is_mixed || count % 2; // an equal batch runs as graphs, with masks and without
+            replies[side][i].mask_period = has_masks && i % 4 < 2 ? MASK_PERIOD : 0;
+            replies[side][i].refusal_period = has_masks && i % 4 == 1 ? 3 : 0;
         }
         rig_reply(engine, replies[side], count, length, is_mixed ? &prompt : NULL);
         for (int i = 0; i < count; i++) {
@@ -110,16 +113,16 @@ static void compare_batch(const Pair *pair, int count, bool is_mixed, int length
         if (agree(&replies[0][i], &replies[1][i], tally))
             compare_first_layer(pair, i, scores);
     }
-    free(mask);
-    free(steady);
     free(tokens);
     free(replies[0]);
     free(replies[1]);
 }
 
 void compare_drafts(const Pair *pair, bool quick, Scores *scores) {
-    for (int number = 0; number < (quick ? 1 : 3); number++)
-        compare_bits(pair, number, quick ? 7 : 30, scores);
+    for (int number = 0; number < (quick ? 1 : 3); number++) {
+        compare_bits(pair, number, 0, quick ? 7 : 30, scores);
+        compare_bits(pair, number, MASK_PERIOD, quick ? 7 : 30, scores);
+    }
     const int counts[] = {2, 5, DRAFT_BATCH};
     Tally tally = {0};
     for (size_t i = 0; i < (quick ? 1 : COUNT_OF(counts)); i++)

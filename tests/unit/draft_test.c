@@ -96,21 +96,21 @@ TEST(drafts_change_no_bit) {
                     (Sampling){3, 6, 0, 1, 0, 0, 0, 1});
 }
 
-TEST(under_a_mask_only_steady_drafts_are_accepted) {
-    enum { LENGTH = 40 };
+TEST(each_draft_has_its_own_mask) {
+    enum { LENGTH = 60, PERIOD = 11 };
     Model *model = rig_model(TINY_MODEL_PATH);
     Engine *engine = rig_engine(model, (EngineOptions){DEVICE_CPU, KV_Q8, .drafts = MAX_DRAFTS});
-    uint32_t *mask = rig_mask(model, 11), *steady = rig_mask(model, 3);
-    Reply replies[] = {{0, 0, mask}, {3, 0, mask}, {3, 0, mask, steady}};
-    for (int i = 0; i < 3; i++)
+    Reply replies[] = {{0, 0, PERIOD}, {3, 0, PERIOD}, {3, 0, PERIOD, 3}, {3, 0, PERIOD, 1}, {1, 256, PERIOD}};
+    const int count = COUNT_OF(replies);
+    for (int i = 0; i < count; i++)
         rig_ask(engine, model, i, "Tell a story.", sampled, &replies[i]);
-    rig_reply(engine, replies, 3, LENGTH, NULL);
-    for (int i = 1; i < 3; i++)
+    rig_reply(engine, replies, count, LENGTH, NULL);
+    for (int i = 1; i < count; i++)
         for (int at = 0; at < LENGTH; at++)
             CHECK(samples_are_equal(&replies[i].samples[at], &replies[0].samples[at], 0));
-    CHECK(replies[1].rounds == LENGTH - 1 && replies[2].rounds < LENGTH - 5);
-    free(mask);
-    free(steady);
+    // No draft is refused, then some, then all.
+    CHECK(replies[1].rounds < replies[2].rounds && replies[2].rounds < replies[3].rounds);
+    CHECK_EQUAL(replies[3].rounds, LENGTH - 1);
     engine_close(engine);
     model_close(model);
 }

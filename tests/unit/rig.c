@@ -115,20 +115,35 @@ void rig_ask(Engine *engine, const Model *model, int number, const char *message
     reply->samples[reply->length++] =
         rig_run(engine, (StepItem){number, 0, tokens.ids, tokens.count, reply->blocks, .sampler = number});
     reply->position = tokens.count;
+    reply->vocabulary_size = model->shape.vocabulary_size;
     token_list_free(&tokens);
     free(text);
     tokenizer_close(tokenizer);
 }
 
-uint32_t *rig_mask(const Model *model, int period) {
-    uint32_t *mask = memory_zeroed((size_t)howmany(model->shape.vocabulary_size, 32), sizeof *mask);
-    for (int token = 0; token < model->shape.vocabulary_size; token++)
-        mask[token / 32] |= (uint32_t)(token % period != 0) << token % 32;
-    return mask;
+static bool may_follow(const Reply *reply, int32_t before, int32_t token) {
+    return !reply->mask_period || (before + token) % reply->mask_period != 0;
 }
 
-static bool is_in(const uint32_t *mask, int32_t token) {
-    return mask && mask[token / 32] >> token % 32 & 1;
+static bool is_refused(const Reply *reply, int32_t draft) {
+    return reply->refusal_period && draft % reply->refusal_period == 0;
+}
+
+// Overwrites the last one, as a matcher may.
+static const uint32_t *make_mask(Reply *reply, int32_t before) {
+    if (!reply->mask_period)
+        return NULL;
+    size_t words = (size_t)howmany(reply->vocabulary_size, 32);
+    if (!reply->mask)
+        reply->mask = memory_alloc(words, sizeof *reply->mask);
+    memset(reply->mask, 0, words * sizeof *reply->mask);
+    for (int token = 0; token < reply->vocabulary_size; token++)
+        reply->mask[token / 32] |= (uint32_t)may_follow(reply, before, token) << token % 32;
+    return reply->mask;
+}
+
+static const uint32_t *mask_after(void *reply, const int32_t *drafts, int count) {
+    return is_refused(reply, drafts[count - 1]) ? NULL : make_mask(reply, drafts[count - 1]);
 }
 
 void rig_reply(Engine *engine, Reply *replies, int count, int length, const StepItem *beside) {
@@ -147,8 +162,9 @@ void rig_reply(Engine *engine, Reply *replies, int count, int length, const Step
                                              .sampler = i,
                                              .draft_count = MIN(reply->drafts, length - reply->length - 1),
                                              .draft_vocabulary = reply->draft_vocabulary,
-                                             .mask = reply->mask,
-                                             .steady = reply->steady};
+                                             .mask = make_mask(reply, reply->samples[reply->length - 1].token),
+                                             .mask_after = mask_after,
+                                             .mask_context = reply};
         }
         if (beside)
             items[active] = *beside;
@@ -159,14 +175,18 @@ void rig_reply(Engine *engine, Reply *replies, int count, int length, const Step
             CHECK(results[i].count >= 1 && results[i].count <= 1 + items[i].draft_count);
             for (int n = 0; n < results[i].count; n++) {
                 int32_t token = results[i].samples[n].token;
-                CHECK(token >= 0 && (!reply->mask || is_in(reply->mask, token)));
-                CHECK(!reply->mask || n == results[i].count - 1 || is_in(reply->steady, token));
+                CHECK(token >= 0 && may_follow(reply, reply->samples[reply->length - 1].token, token));
+                CHECK(n == results[i].count - 1 || !is_refused(reply, token));
                 reply->samples[reply->length++] = results[i].samples[n];
             }
             reply->position += results[i].count;
             reply->drafted += items[i].draft_count;
             reply->counts[reply->rounds++] = results[i].count;
         }
+    }
+    for (int i = 0; i < count; i++) {
+        free(replies[i].mask);
+        replies[i].mask = NULL;
     }
     free(items);
     free(results);

@@ -31,15 +31,15 @@ enum { REPLY_TOKENS = 160, REPLY_BLOCKS = 2 };
 // A sequence that answers one message. Number i uses state i, sampler i and the blocks from REPLY_BLOCKS * i on.
 typedef struct {
     int drafts, draft_vocabulary;
-    const uint32_t *mask, *steady; // for all but the first sample
+    int mask_period;    // if not 0, each token after the first has a mask without 1 in so many, set by the token before
+    int refusal_period; // if not 0, a draft that is a multiple of it gets no mask
+    uint32_t *mask;
+    int vocabulary_size;
     int32_t blocks[REPLY_BLOCKS];
     int position, length;
     Sample samples[REPLY_TOKENS];
     int counts[REPLY_TOKENS], rounds, drafted; // the tokens that each round gave
 } Reply;
-
-// Every token but each `period`th, for the caller to free.
-uint32_t *rig_mask(const Model *model, int period);
 
 // Reads the prompt, which gives the first sample. `reply` has its drafts set, and the rest zero.
 void rig_ask(Engine *engine, const Model *model, int number, const char *message, Sampling sampling, Reply *reply);

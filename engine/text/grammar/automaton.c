@@ -1,7 +1,7 @@
 #include "engine/text/grammar/automaton.h"
 
 // A unit of work is about one thread visited. The budget is tens of milliseconds, and comes back by a 16th at each
-// refresh, so that a schema may be costly at times but cannot keep other requests waiting at every token.
+// refill, so that a schema may be costly at times but cannot keep other requests waiting at every token.
 enum { BUDGET = 1 << 21, REFILL = BUDGET / 16, STATE_COST = 4, BYTES_KEPT = 8 << 20 };
 enum { NO_THREAD = -1 }; // returning to it ends the reply
 
@@ -80,14 +80,6 @@ static void add_moves(Automaton *automaton, State *state) {
         automaton->moves.items[automaton->moves.count++] = STATE_UNKNOWN;
 }
 
-static RunKind endless_run(const Automaton *automaton, int32_t number) {
-    if (number == NO_THREAD)
-        return RUN_NONE;
-    Thread thread = thread_at(automaton, number);
-    const Step *step = &automaton->grammar->steps.items[thread.label];
-    return step->high == UNBOUNDED && thread.count >= step->low ? step->run : RUN_NONE;
-}
-
 static int compare_numbers(const void *a, const void *b) {
     return *(const int32_t *)a - *(const int32_t *)b;
 }
@@ -105,8 +97,6 @@ static int32_t state_number(Automaton *automaton, int tag_bytes) {
     int32_t number = numbering_number(&automaton->kernels, automaton->scratch.items, automaton->scratch.count--);
     if ((size_t)number == automaton->states.count) {
         State state = {.first = (uint32_t)automaton->waiting.count, .tag_bytes = tag_bytes, .has_rivals = count > 1};
-        if (count == 1 && !tag_bytes)
-            state.steady_run = endless_run(automaton, automaton->scratch.items[0]);
         follow(automaton, number, &state);
         state.end = (uint32_t)automaton->waiting.count;
         add_moves(automaton, &state);
@@ -189,21 +179,24 @@ static void copy_threads(Automaton *automaton, const Automaton *old, const int32
     free(memory);
 }
 
-bool automaton_refresh(Automaton *automaton, int32_t *state) {
-    if (automaton->budget < 0)
-        return false;
-    automaton->budget = automaton->budget < BUDGET - REFILL ? automaton->budget + REFILL : BUDGET;
+long automaton_refill(long budget) {
+    return budget < 0 ? budget : budget < BUDGET - REFILL ? budget + REFILL : BUDGET;
+}
+
+bool automaton_is_large(const Automaton *automaton) {
     size_t integers = automaton->moves.count + automaton->waiting.count + automaton->kernels.values.count +
                       automaton->threads.values.count + automaton->threads.slot_count;
-    if (automaton->states.count * sizeof(State) + integers * sizeof(int32_t) < BYTES_KEPT)
-        return false;
+    return automaton->states.count * sizeof(State) + integers * sizeof(int32_t) >= BYTES_KEPT;
+}
+
+int32_t automaton_restart(Automaton *automaton, int32_t state) {
     Automaton old = *automaton;
     size_t count;
-    const int32_t *kernel = numbering_list(&old.kernels, *state, &count);
+    const int32_t *kernel = numbering_list(&old.kernels, state, &count);
     start_empty(automaton, old.grammar);
     automaton->budget = old.budget;
     copy_threads(automaton, &old, kernel, count - 1);
-    *state = state_number(automaton, kernel[count - 1]);
+    state = state_number(automaton, kernel[count - 1]);
     automaton_free(&old);
-    return true;
+    return state;
 }

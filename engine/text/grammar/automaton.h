@@ -14,7 +14,6 @@ typedef struct {
     uint32_t first, end;          // in Automaton.waiting
     int32_t room[RUN_KIND_COUNT]; // the characters that a run may yet take, if the state is between two of them
     int tag_bytes;                // of VALUE_END_TAG that the text ends with
-    RunKind steady_run;           // whose plain characters lead back to this state
     bool has_rivals;              // something besides a run may take the next characters
     bool may_end;
 } State;
@@ -34,9 +33,13 @@ typedef struct {
 int32_t automaton_init(Automaton *automaton, const Grammar *grammar, Label start);
 void automaton_free(Automaton *automaton);
 
-// Allows another bounded amount of work. If much memory is in use, forgets all states but this one, whose number then
-// changes, and returns true.
-bool automaton_refresh(Automaton *automaton, int32_t *state);
+// What is left of a budget, with another bounded amount of work allowed, unless it has run out.
+long automaton_refill(long budget);
+
+bool automaton_is_large(const Automaton *automaton);
+// Forgets all states but this one, and returns its new number. That mends an automaton that was spoilt after the state
+// was made.
+int32_t automaton_restart(Automaton *automaton, int32_t state);
 
 // A state that allows no more than this one, and the same for the next `least` symbols. What its repeats have left is
 // rounded down to `most` or to a power of two, so that the states along a long repeat have few such stand-ins.

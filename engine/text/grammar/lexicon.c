@@ -53,22 +53,13 @@ static int count_plain(Text text, RunKind run) {
     return count;
 }
 
-static bool is_steady(Text plain) {
-    size_t at = 0;
-    while (at < plain.length && plain.bytes[at] != '\n' && plain.bytes[at] != '<')
-        at += (size_t)utf8_length((uint8_t)plain.bytes[at]);
-    return at == plain.length;
-}
-
 static void sort_out_run(Lexicon *lexicon, RunKind run, const Entries *entries) {
     RunTokens *tokens = &lexicon->runs[run];
     for (int n = 0; n <= COUNTED_CHARACTERS; n++)
         tokens->plain[n] = memory_zeroed(lexicon->mask_words, sizeof(uint32_t));
-    tokens->steady = memory_zeroed(lexicon->mask_words, sizeof(uint32_t));
     Entries others = {0};
     for (size_t i = 0; i < entries->count; i++) {
         int count = count_plain(entries->items[i].text, run);
-        mask_set(tokens->steady, entries->items[i].token, count > 0 && is_steady(entries->items[i].text));
         if (count == NOT_PLAIN)
             array_push(&others, entries->items[i]);
         for (int n = 0; count > 0 && n <= COUNTED_CHARACTERS; n++)
@@ -85,9 +76,6 @@ Lexicon *lexicon_open(const Tokenizer *tokenizer) {
     lexicon->think_end = tokenizer_added(tokenizer, "</think>");
     lexicon->call = tokenizer_added(tokenizer, "<tool_call>");
     lexicon->call_end = tokenizer_added(tokenizer, "</tool_call>");
-    lexicon->steady_in_reasoning = memory_alloc(lexicon->mask_words, sizeof(uint32_t));
-    memset(lexicon->steady_in_reasoning, 0xff, lexicon->mask_words * sizeof(uint32_t));
-    mask_set(lexicon->steady_in_reasoning, lexicon->think_end, false);
     Entries entries = {0};
     array_reserve(&entries, (size_t)tokenizer_size(tokenizer));
     for (int32_t token = 0; token < tokenizer_size(tokenizer); token++) {
@@ -110,10 +98,8 @@ void lexicon_close(Lexicon *lexicon) {
     for (RunTokens *run = lexicon->runs; run < lexicon->runs + RUN_KIND_COUNT; run++) {
         for (int n = 0; n <= COUNTED_CHARACTERS; n++)
             free(run->plain[n]);
-        free(run->steady);
         array_free(&run->others);
     }
-    free(lexicon->steady_in_reasoning);
     array_free(&lexicon->all);
     free(lexicon);
 }

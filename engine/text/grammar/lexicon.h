@@ -19,15 +19,13 @@ enum { COUNTED_CHARACTERS = 16 };
 // A token is plain for a kind of run if it can be nothing but characters of that run.
 typedef struct {
     uint32_t *plain[COUNTED_CHARACTERS + 1]; // [n] has those of at most n characters, but [0] has them all
-    uint32_t *steady; // the plain ones that are whole characters and cannot begin what ends a value
-    Trie others;      // that might be allowed in the run
+    Trie others;                             // that might be allowed in the run
 } RunTokens;
 
 typedef struct Lexicon {
     const Tokenizer *tokenizer;
     size_t mask_words;
     int longest; // token, in bytes
-    uint32_t *steady_in_reasoning;
     Trie all;
     RunTokens runs[RUN_KIND_COUNT];
     int32_t think_end, call, call_end; // -1 if absent

@@ -20,9 +20,9 @@ void matcher_close(Matcher *matcher);
 // once the reply is whole. The work for one mask is bounded: a grammar too ambiguous for that fails here.
 const uint32_t *matcher_mask(Matcher *matcher, Error *error);
 
-// The tokens that are known to leave the matcher where it is, so that drafts can go on past them under the same mask:
-// most tokens in reasoning, in free content and in a string with no limits. Else NULL. It lasts as long as the lexicon.
-const uint32_t *matcher_steady(const Matcher *matcher);
+// The mask that would follow these tokens, which lasts as long; the matcher stays where it is. NULL if the grammar does
+// not allow them. This work has a bound of its own, and once past that it always gives NULL, but the reply goes on.
+const uint32_t *matcher_mask_after(Matcher *matcher, const int32_t *tokens, int count);
 
 // Takes the next token. Returns false, and stays where it was, if the grammar does not allow it.
 bool matcher_accept(Matcher *matcher, int32_t token);

@@ -139,17 +139,18 @@ struct UnitIq4 : Unit<4, 2> {
         scales[step / 2] = rows.scales(step);
     }
 
-    __device__ static uint32_t look_up(int half, uint32_t nibbles) {
-        uint64_t table = quant_iq4_codes(half) ^ 0x8080808080808080u; // plus 128, as bytes_to_pair() takes them
-        return __byte_perm((uint32_t)table, (uint32_t)(table >> 32), nibbles & 0x7777);
+    // The sizes of the first 8 codes, which are the negative ones, or of the others; 0 for a nibble from 8 on.
+    __device__ static uint32_t sizes(bool is_negative, uint32_t nibbles) {
+        uint64_t table = is_negative ? ~quant_iq4_codes(0) + 0x0101010101010101u : quant_iq4_codes(1);
+        return bytes_or_signs((uint32_t)table, (uint32_t)(table >> 32), nibbles);
     }
 
     __device__ void unpack(uint32_t (&a)[4], int step, int) const {
 #pragma unroll
         for (int r = 0; r < 4; r++) {
-            uint32_t nibbles = codes[step] >> (r / 2 * 16);
+            int shift = r / 2 * 16;
             uint32_t bytes =
-                __byte_perm(look_up(0, nibbles), look_up(1, nibbles), mask_or(nibbles >> 1, 0x4444, 0x3210));
+                0x80808080 + sizes(false, (codes[step] ^ 0x88888888) >> shift) - sizes(true, codes[step] >> shift);
             a[r] = pair_mul(bytes_to_pair(bytes, r % 2), pair_spread(scales[step / 2], r % 2));
         }
     }

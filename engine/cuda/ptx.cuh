@@ -216,6 +216,12 @@ __device__ inline uint32_t mask_or(uint32_t a, uint32_t mask, uint32_t b) {
     return a;
 }
 
+// __byte_perm(), but a nibble from 8 on gives its byte's sign in all bits.
+__device__ inline uint32_t bytes_or_signs(uint32_t low, uint32_t high, uint32_t nibbles) {
+    asm("prmt.b32 %0, %1, %2, %0;" : "+r"(nibbles) : "r"(low), "r"(high));
+    return nibbles;
+}
+
 __device__ inline float fast_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;

@@ -155,6 +155,14 @@ inline uint32_t mask_or(uint32_t a, uint32_t mask, uint32_t b) {
     return (a & mask) | b;
 }
 
+inline uint32_t bytes_or_signs(uint32_t low, uint32_t high, uint32_t nibbles) {
+    uint32_t bytes = __byte_perm(low, high, nibbles);
+    for (int i = 0; i < 4; i++)
+        if (nibbles >> 4 * i & 8)
+            bytes = bytes >> 8 * i & 128 ? bytes | 255u << 8 * i : bytes & ~(255u << 8 * i);
+    return bytes;
+}
+
 inline float fast_exp2(float x) {
     return exp2f(x);
 }

@@ -224,6 +224,7 @@ def test_bounds_on_numbers_are_exact(ask):
 
 PATTERNS = [r"^a+b?$", r"ab|^c", r"^(a|bc){2,3}$", r"^[^a\s]*\.$", r'^["\\\n]\D', r"^[é-你]{2}$", r"^(a*)*(?:b|)c+?$"]
 PATTERNS += [r"^(?!\.)(?!.*\.\.)[a-c.]+$", r'^(?=.*1|b)(?!.*["é])[ab1"é]{2,3}$', r"^(?!^[a.]*$)(?=a|\.)"]
+PATTERNS += [r"^a(?:c|(?!.*c)(?=b|1)b*(1(?=[ab])a?b?)?)$", r"(a(?!b$|é).*)$"]
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)
@@ -237,7 +238,7 @@ def test_patterns_are_exact(ask, pattern):
         assert accepts(ask, constraint, json.dumps(text, ensure_ascii=False)) == bool(expression.search(text)), text
 
 
-@pytest.mark.parametrize("pattern", [r"^a+b+$", r"é|^c", r"^(?!a)(b|é🙂)+"])
+@pytest.mark.parametrize("pattern", [r"^a+b+$", r"é|^c", r"^(?!a)(b|é🙂)+", r"^a(b|(?!a)[a-c]+)$"])
 def test_a_length_beside_a_pattern_is_exact(ask, pattern):
     generator, schema = random.Random(0), {"type": "string", "pattern": pattern, "minLength": 3, "maxLength": 4}
     for text in ["".join(generator.choices("aabbcé🙂", k=generator.randrange(7))) for _ in range(80)]:
@@ -249,6 +250,16 @@ def test_a_long_repeat_in_a_pattern_is_exact(ask):
     constraint = {"schema": {"type": "string", "pattern": "^[a-z ]{30,150}$"}}
     for length in range(20, 160):
         assert accepts(ask, constraint, json.dumps(("the parameter " * 12)[:length])) == (30 <= length <= 150)
+
+
+def test_a_host_name_has_limits_on_each_label_and_on_the_whole(ask):
+    label = r"[^\W_](?:(?:[^\W_]|-){0,61}[^\W_])?"
+    constraint = {"schema": {"type": "string", "pattern": rf"^(?=.{{1,253}}\.?$){label}(?:\.{label})*\.?$"}}
+    longest = ".".join(["a" * 63] * 4)[:253]
+    for name in ["a", "x-1.Example.org.", longest, longest + "."]:
+        assert accepts(ask, constraint, json.dumps(name)), name
+    for name in ["", "a-.b", "a..b", "a" * 64, longest + "a"]:
+        assert not accepts(ask, constraint, json.dumps(name)), name
 
 
 def test_an_escape_does_not_get_round_a_look_ahead(ask):
@@ -297,6 +308,11 @@ REFUSED = [
     ("$ref", {"$ref": "other.json"}),
     ("format", {"type": "string", "format": "json-pointer"}),
     ("pattern", {"pattern": "^b(?!a)"}),
+    ("pattern", {"pattern": "^(a(?!b))b?$"}),
+    ("pattern", {"pattern": "^(a(?!b).)+$"}),
+    ("pattern", {"pattern": "^(a(?=^b).)$"}),
+    ("pattern", {"pattern": "^(?=(a(?=b)))$"}),
+    ("pattern", {"pattern": "^(" + "a(?=a)" * 2000 + "a)$"}),
     ("pattern", {"pattern": "(a"}),
     ("pattern", {"pattern": "a+b+", "maxLength": 50000}),
     ("minItems", {"minItems": "2"}),

@@ -4,7 +4,7 @@
 
 #include "engine/text/grammar/automaton.h"
 
-enum { MAX_WORK = 1 << 23, WORK_PER_THREAD = 4 }; // in moves
+enum { MAX_WORK = 1 << 23, WORK_PER_PLACE = 48, WORK_PER_THREAD = 4 }; // in moves
 
 typedef struct {
     int32_t from, to;
@@ -34,10 +34,11 @@ static long add_edges(Product *product, int32_t place) {
     int32_t from[MAX_CONDITIONS], to[MAX_CONDITIONS];
     size_t count;
     memcpy(from, numbering_list(&product->places, place, &count), (size_t)product->count * sizeof *from);
-    long work = 0;
+    long work = WORK_PER_PLACE;
     for (int i = 0; i < product->count; i++)
         work += WORK_PER_THREAD * product->automata[i].budget;
-    for (int byte = 0; byte <= UINT8_MAX; byte++, work++) {
+    const State *first = &product->automata[0].states.items[from[0]];
+    for (int byte = first->low, end = byte + first->symbols; byte < end; byte++, work++) {
         if (!move_all(product, from, byte, to))
             continue;
         work += product->count;

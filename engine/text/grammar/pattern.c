@@ -6,7 +6,7 @@
 #include <assert.h>
 #include <utf8proc.h>
 
-enum { LAST_CODE = 0x10ffff, MAX_GROUP_DEPTH = 64, MAX_PATTERN_BYTES = 1 << 14 };
+enum { LAST_CODE = 0x10ffff, MAX_GROUP_DEPTH = 64, MAX_LEVELS = 8, MAX_PATTERN_BYTES = 1 << 14 };
 
 typedef struct {
     int32_t low, high;
@@ -29,6 +29,8 @@ typedef struct {
     const char *fault; // the first
     bool is_anchored;  // a "^" has been taken already
     bool misses_length;
+    int levels; // of conditions within conditions
+    enum { NOT_AHEAD, AHEAD_OF_START, AHEAD_IN_GROUP } looking;
 } Parser;
 
 static void refuse(Parser *parser, const char *fault) {
@@ -169,12 +171,28 @@ static Label emit_range(const Parser *parser, Range range) {
 }
 
 static Piece take_alternatives(Parser *parser, int depth);
+static Label take_conditions(Parser *parser, int depth, bool looks_ahead);
+
+static bool starts_with_look_ahead(Text text) {
+    return text_starts_with(text, TEXT("(?=")) || text_starts_with(text, TEXT("(?!"));
+}
+
+// Takes a look-ahead and the rest of its sequence. Nothing may follow that in the text, so that both see the same end.
+static Piece take_ending(Parser *parser, int depth) {
+    Piece ending = {take_conditions(parser, depth, true), 0, UNBOUNDED, 1, 1};
+    Text rest = parser->rest;
+    while (depth > 0 && (text_take(&rest, TEXT(")?")) || text_take(&rest, TEXT(")"))))
+        depth--;
+    if (depth > 0 || !text_equals(rest, TEXT("$")))
+        refuse(parser, "has look-ahead in a group that is repeated, or that does not end at a last \"$\"");
+    return ending;
+}
 
 static Piece take_group(Parser *parser, int depth) {
     if (depth == MAX_GROUP_DEPTH)
         refuse(parser, "nests too deeply");
     if (!take(parser, "?:") && is_next(parser, "?"))
-        refuse(parser, "has a flag, a named group, or look-around other than look-ahead just after a first \"^\"");
+        refuse(parser, "has a flag, a named group, look-behind, or look-ahead where it cannot be enforced");
     Piece group = take_alternatives(parser, depth + 1);
     if (!take(parser, ")"))
         refuse(parser, "lacks a \")\"");
@@ -260,9 +278,13 @@ static void fit_length(Parser *parser, Pieces *pieces) {
 static Piece take_sequence(Parser *parser, int depth) {
     Piece anything = {parser->use.any_character, 1, 1, 0, UNBOUNDED, RUN_NONE};
     Pieces pieces = {0};
-    if (!depth && !take(parser, "^") && !parser->is_anchored)
+    if (!depth && parser->looking != AHEAD_IN_GROUP && !take(parser, "^") && !parser->is_anchored)
         array_push(&pieces, anything);
     while (parser->rest.length && !is_next(parser, depth ? "|)" : "|)$")) {
+        if (depth && starts_with_look_ahead(parser->rest) && !parser->looking && parser->levels < MAX_LEVELS) {
+            array_push(&pieces, take_ending(parser, depth));
+            break;
+        }
         Piece piece = take_atom(parser, depth);
         take_quantifier(parser, &piece);
         array_push(&pieces, piece);
@@ -293,29 +315,36 @@ static Piece take_alternatives(Parser *parser, int depth) {
     return whole;
 }
 
-// Reads the pattern as conditions on the whole text, in a grammar of their own. There each character has one spelling,
-// or a negated condition could be got round by another.
-static Label take_conditions(Parser *parser, bool looks_ahead) {
-    Grammar *grammar = parser->grammar;
+// Reads the pattern, or within a group the rest of a sequence, as conditions on the text from here on, in a grammar of
+// their own. There each character has one spelling, or a negated condition could be got round by another.
+static Label take_conditions(Parser *parser, int depth, bool looks_ahead) {
+    Grammar *grammar = parser->grammar, *source = parser->grammar = program_new();
     PatternUse use = parser->use;
-    parser->grammar = program_new();
+    source->intersection_work = grammar->intersection_work;
+    parser->levels++;
     parser->use = (PatternUse){use.run, emit_range(parser, (Range){0, LAST_CODE}), 0, UNBOUNDED};
-    parser->is_anchored = looks_ahead && take(parser, "^");
+    parser->is_anchored = looks_ahead && !depth && take(parser, "^");
     Condition conditions[MAX_CONDITIONS];
     int count = 1;
-    if (use.least > 0 || use.most != UNBOUNDED)
-        conditions[count++] = (Condition){
-            program_repeat(parser->grammar, parser->use.any_character, use.least, use.most, RUN_NONE, LABEL_RETURN)};
+    if (!depth && (use.least > 0 || use.most != UNBOUNDED))
+        conditions[count++] =
+            (Condition){program_repeat(source, parser->use.any_character, use.least, use.most, RUN_NONE, LABEL_RETURN)};
+    parser->looking = depth ? AHEAD_IN_GROUP : AHEAD_OF_START;
     for (bool is_negated; count < MAX_CONDITIONS && ((is_negated = take(parser, "(?!")) || take(parser, "(?="));) {
         conditions[count++] = (Condition){take_alternatives(parser, 0).rule, is_negated};
         if (!take(parser, ")"))
             refuse(parser, "lacks a \")\"");
     }
-    conditions[0] = (Condition){(looks_ahead ? take_sequence : take_alternatives)(parser, 0).rule};
+    parser->looking = NOT_AHEAD;
+    conditions[0] = (Condition){(looks_ahead ? take_sequence : take_alternatives)(parser, depth).rule};
+    grammar->intersection_work = source->intersection_work;
     Label rule = LABEL_FAIL;
-    if (!parser->fault && !intersection_rule(grammar, parser->grammar, conditions, count, &rule))
+    if (!parser->fault && !intersection_rule(grammar, source, conditions, count, &rule))
         refuse(parser, "is too costly to enforce with its look-ahead, or beside minLength and maxLength");
-    grammar_free(parser->grammar);
+    grammar_free(source);
+    parser->grammar = grammar;
+    parser->use = use;
+    parser->levels--;
     return rule;
 }
 
@@ -323,11 +352,11 @@ bool pattern_compile(Grammar *grammar, Text pattern, PatternUse use, Label *rule
     Parser parser = {.grammar = grammar, .use = use, .rest = pattern};
     if (pattern.length > MAX_PATTERN_BYTES)
         refuse(&parser, "is over 16 KiB long");
-    bool looks_ahead = text_starts_with(pattern, TEXT("^(?=")) || text_starts_with(pattern, TEXT("^(?!"));
-    *rule = looks_ahead ? take_conditions(&parser, true) : take_alternatives(&parser, 0).rule;
+    bool looks_ahead = text_starts_with(pattern, TEXT("^")) && starts_with_look_ahead(text_from(pattern, 1));
+    *rule = looks_ahead ? take_conditions(&parser, 0, true) : take_alternatives(&parser, 0).rule;
     if (parser.misses_length && !parser.fault) {
         parser.rest = pattern;
-        *rule = take_conditions(&parser, false);
+        *rule = take_conditions(&parser, 0, false);
     }
     if (parser.rest.length)
         refuse(&parser, "has a stray \")\", \"$\" or \"|\"");

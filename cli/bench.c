@@ -1,15 +1,11 @@
-// `baton bench`: which rows to measure, and their report.
+// `baton bench`: its options, and which rows they ask for.
 #include "cli/bench.h"
 
 #include "cli/bench_load.h"
 #include "cli/command.h"
-#include "common/buffer.h"
 #include "common/clock.h"
 #include "common/log.h"
-#include "common/table.h"
 #include "common/units.h"
-
-#include <json-c/json.h>
 
 enum { MAX_STREAMS = 1024 };
 
@@ -51,7 +47,6 @@ static const Option url_options[] = {
     {0},
 };
 
-typedef ARRAY(BenchRow) Rows;
 typedef ARRAY(int) Sizes;
 
 int32_t bench_token(uint64_t text, int index, int limit) {
@@ -115,11 +110,11 @@ static bool parse_lists(const BenchSettings *settings, Lists *lists, Error *erro
     return true;
 }
 
-static void add_row(Rows *rows, BenchKind kind, int tokens, int depth, int streams) {
+static void add_row(BenchRows *rows, BenchKind kind, int tokens, int depth, int streams) {
     array_push(rows, (BenchRow){kind, tokens, depth, streams, .cached_tokens = -1});
 }
 
-static bool list_rows(const BenchSettings *settings, Rows *rows, Error *error) {
+static bool list_rows(const BenchSettings *settings, BenchRows *rows, Error *error) {
     Lists lists = {0};
     bool parsed = parse_lists(settings, &lists, error);
     for (size_t depth = 0; depth < lists.prompt_depths.count; depth++)
@@ -148,99 +143,11 @@ static bool list_rows(const BenchSettings *settings, Rows *rows, Error *error) {
     return parsed;
 }
 
-typedef struct {
-    char name[64];
-    const char *unit;
-    double mean, deviation;
-} Summary;
-
-static Summary summarise(const BenchSettings *settings, const BenchRow *row) {
-    static const char *const prefixes[] = {"pp", "tg", "round of 1+", "turn", "rerendered turn"};
-    Summary summary = {.unit = row->kind >= BENCH_ROUND ? "ms" : "tok/s"};
-    Buffer name = {0};
-    if (row->kind >= BENCH_TURN && settings->which_turns == TURNS_FIRST)
-        buffer_append_string(&name, "before ");
-    buffer_printf(&name, "%s%d", prefixes[row->kind], row->kind == BENCH_ROUND ? row->drafts : row->tokens);
-    if (row->streams > 1)
-        buffer_printf(&name, " x %d", row->streams);
-    if (row->depth > 0)
-        buffer_printf(&name, " @ d%d", row->depth);
-    snprintf(summary.name, sizeof summary.name, "%s", name.data);
-    buffer_free(&name);
-    for (int i = 0; i < row->value_count; i++)
-        summary.mean += row->values[i] / row->value_count;
-    for (int i = 0; row->value_count > 1 && i < row->value_count; i++)
-        summary.deviation += pow(row->values[i] - summary.mean, 2) / (row->value_count - 1);
-    summary.deviation = sqrt(summary.deviation);
-    return summary;
-}
-
-static void print_markdown(const BenchSettings *settings, const Bencher *bencher, const Rows *rows) {
-    Buffer title = {0};
-    buffer_append_escaped(&title, bencher->model, strlen(bencher->model));
-    printf("%s on %s, %s sampling\n\n", buffer_string(&title), bencher->device,
-           settings->sampling == SAMPLING_GREEDY ? "greedy" : "recommended");
-    buffer_free(&title);
-    Table *table = table_create(settings->url ? "test|>mean|>deviation|unit|>cached tokens|tier"
-                                              : "test|>mean|>deviation|unit|>experts a layer|>tokens a round");
-    for (const BenchRow *row = rows->items; row < rows->items + rows->count; row++) {
-        Summary summary = summarise(settings, row);
-        table_cell(table, "%s", summary.name);
-        int decimals = summary.mean < 100 ? 2 : 1;
-        table_cell(table, "%.*f", decimals, summary.mean);
-        table_cell(table, row->value_count > 1 ? "%.*f" : "-", decimals, summary.deviation);
-        table_cell(table, "%s", summary.unit);
-        if (settings->url) {
-            table_cell(table, row->cached_tokens >= 0 ? "%d" : "-", row->cached_tokens);
-            table_cell(table, "%s", *row->tier ? row->tier : "-");
-        } else {
-            table_cell(table, row->experts > 0 ? "%.1f" : "-", row->experts);
-            table_cell(table, row->kind == BENCH_ROUND ? "%.2f" : "-", row->round_tokens);
-        }
-    }
-    table_print(table, TABLE_MARKDOWN, stdout);
-    table_destroy(table);
-}
-
-static json_object *row_json(const BenchSettings *settings, const BenchRow *row) {
-    Summary summary = summarise(settings, row);
-    json_object *entry = json_object_new_object(), *values = json_object_new_array();
-    for (int i = 0; i < row->value_count; i++)
-        json_object_array_add(values, json_object_new_double(row->values[i]));
-    json_object_object_add(entry, "test", json_object_new_string(summary.name));
-    json_object_object_add(entry, "tokens", json_object_new_int(row->tokens));
-    json_object_object_add(entry, "depth", json_object_new_int(row->depth));
-    json_object_object_add(entry, "streams", json_object_new_int(row->streams));
-    json_object_object_add(entry, "unit", json_object_new_string(summary.unit));
-    json_object_object_add(entry, "mean", json_object_new_double(summary.mean));
-    json_object_object_add(entry, "deviation", json_object_new_double(summary.deviation));
-    json_object_object_add(entry, "values", values);
-    json_object_object_add(entry, "experts_per_layer", row->experts > 0 ? json_object_new_double(row->experts) : NULL);
-    json_object_object_add(entry, "tokens_per_round",
-                           row->kind == BENCH_ROUND ? json_object_new_double(row->round_tokens) : NULL);
-    json_object_object_add(entry, "cached_tokens",
-                           row->cached_tokens >= 0 ? json_object_new_int(row->cached_tokens) : NULL);
-    json_object_object_add(entry, "tier", *row->tier ? json_object_new_string(row->tier) : NULL);
-    return entry;
-}
-
-static void print_json(const BenchSettings *settings, const Bencher *bencher, const Rows *rows) {
-    json_object *report = json_object_new_object(), *list = json_object_new_array();
-    for (size_t i = 0; i < rows->count; i++)
-        json_object_array_add(list, row_json(settings, &rows->items[i]));
-    json_object_object_add(report, "model", json_object_new_string(bencher->model));
-    json_object_object_add(report, "device", json_object_new_string(bencher->device));
-    json_object_object_add(report, "seed", json_object_new_int64(settings->seed));
-    json_object_object_add(report, "rows", list);
-    puts(json_object_to_json_string_ext(report, JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_NOSLASHESCAPE));
-    json_object_put(report);
-}
-
 // Drops the row that fails and those after it, so that what was measured is still reported.
-static bool measure_rows(const BenchSettings *settings, Bencher *bencher, Rows *rows, Error *error) {
+static bool measure_rows(const BenchSettings *settings, Bencher *bencher, BenchRows *rows, Error *error) {
     for (size_t i = 0; i < rows->count; i++) {
         bool measured = bencher->measure(bencher, &rows->items[i], error);
-        Summary summary = summarise(settings, &rows->items[i]);
+        BenchSummary summary = bench_summarise(settings, &rows->items[i]);
         if (!measured) {
             rows->count = i;
             return error_wrap(error, "%s", summary.name);
@@ -269,7 +176,7 @@ static bool run_bench(void *argument, const StringList *operands, Error *error) 
     }
     if (settings->chat)
         return error_set(error, ERROR_INVALID, "--chat is for loads: rows need exact counts of tokens");
-    Rows rows = {0};
+    BenchRows rows = {0};
     Bencher *bencher = NULL;
     if (list_rows(settings, &rows, error)) {
         settings->seed = settings->seed ? settings->seed : clock_wall_ms();
@@ -278,7 +185,7 @@ static bool run_bench(void *argument, const StringList *operands, Error *error) 
     }
     bool measured = bencher && measure_rows(settings, bencher, &rows, error);
     if (bencher && rows.count > 0)
-        (settings->json ? print_json : print_markdown)(settings, bencher, &rows);
+        bench_report(settings, bencher, &rows);
     if (bencher)
         bencher->close(bencher);
     array_free(&rows);

@@ -36,6 +36,8 @@ typedef struct {
     char tier[16];
 } BenchRow;
 
+typedef ARRAY(BenchRow) BenchRows;
+
 // Opens with a Bencher, and is freed by `close`.
 typedef struct Bencher {
     char *model, *device;
@@ -46,6 +48,16 @@ typedef struct Bencher {
 // Refuses at once if one of the rows cannot be run.
 Bencher *bench_engine_open(BenchSettings *settings, const BenchRow *rows, size_t row_count, Error *error);
 Bencher *bench_url_open(const BenchSettings *settings, Error *error);
+
+typedef struct {
+    char name[64];
+    const char *unit;
+    double mean, deviation;
+} BenchSummary;
+
+BenchSummary bench_summarise(const BenchSettings *settings, const BenchRow *row);
+// Prints Markdown, or JSON.
+void bench_report(const BenchSettings *settings, const Bencher *bencher, const BenchRows *rows);
 
 // Token number `index` of the random text numbered `text`.
 int32_t bench_token(uint64_t text, int index, int limit);

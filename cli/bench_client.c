@@ -37,25 +37,25 @@ typedef struct Call {
 // ---- Replies
 
 static void read_count(json_object *event, const char *pointer, int *count) {
-    if (http_field(event, pointer))
-        *count = json_object_get_int(http_field(event, pointer));
+    if (json_at(event, pointer))
+        *count = json_object_get_int(json_at(event, pointer));
 }
 
 // A completion's token may have no text. A chat's first event, which names the role, has no token.
 static int count_tokens(json_object *choice) {
-    json_object *ids = http_field(choice, "/token_ids");
+    json_object *ids = json_at(choice, "/token_ids");
     if (json_object_is_type(ids, json_type_array))
         return (int)json_object_array_length(ids);
-    if (http_field(choice, "/text"))
-        return *http_text(choice, "/text") || !http_field(choice, "/finish_reason");
-    return *http_text(choice, "/delta/content") || *http_text(choice, "/delta/reasoning_content") ||
-           *http_text(choice, "/delta/reasoning") || http_field(choice, "/delta/tool_calls/0");
+    if (json_at(choice, "/text"))
+        return *json_text_at(choice, "/text") || !json_at(choice, "/finish_reason");
+    return *json_text_at(choice, "/delta/content") || *json_text_at(choice, "/delta/reasoning_content") ||
+           *json_text_at(choice, "/delta/reasoning") || json_at(choice, "/delta/tool_calls/0");
 }
 
 static void on_event(void *context, json_object *event) {
     Call *call = context;
     Completion *completion = call->completion;
-    int tokens = count_tokens(http_field(event, "/choices/0"));
+    int tokens = count_tokens(json_at(event, "/choices/0"));
     call->tokens += tokens;
     if (tokens > 0)
         array_push(&completion->arrivals, (Arrival){clock_seconds(), call->tokens});
@@ -64,8 +64,8 @@ static void on_event(void *context, json_object *event) {
     read_count(event, "/usage/prompt_tokens", &completion->prompt_tokens);
     read_count(event, "/usage/completion_tokens", &completion->completion_tokens);
     read_count(event, "/usage/prompt_tokens_details/cached_tokens", &completion->cached_tokens);
-    if (http_field(event, "/baton/tier"))
-        snprintf(completion->tier, sizeof completion->tier, "%s", http_text(event, "/baton/tier"));
+    if (json_at(event, "/baton/tier"))
+        snprintf(completion->tier, sizeof completion->tier, "%s", json_text_at(event, "/baton/tier"));
 }
 
 static void on_bytes(struct evhttp_request *request, void *context) {
@@ -93,9 +93,7 @@ static void explain(const Call *call, int status, Error *error) {
     } else if (status == 0 || status == HTTP_OK) {
         error_set(error, ERROR_UNAVAILABLE, "%s ended the stream early", url);
     } else {
-        json_object *body = json_tokener_parse(buffer_string(&call->refusal));
-        error_set(error, ERROR_INVALID, "%s answered %d: %s", url, status, http_text(body, "/error/message"));
-        json_object_put(body);
+        http_refused(url, status, &call->refusal, error);
     }
 }
 
@@ -198,14 +196,6 @@ void completion_free(Completion *completion) {
 
 // ---- The client
 
-static char *endpoint_path(const char *base, bool is_chat) {
-    size_t length = strlen(base);
-    while (length > 0 && base[length - 1] == '/')
-        length--;
-    bool has_version = length >= 3 && strncmp(base + length - 3, "/v1", 3) == 0;
-    return string_format("%.*s%s%s/completions", (int)length, base, has_version ? "" : "/v1", is_chat ? "/chat" : "");
-}
-
 static bool read_url(Client *client, const char *url, Error *error) {
     bool is_secure = strncmp(url, "https://", strlen("https://")) == 0;
     struct evhttp_uri *uri =
@@ -217,7 +207,8 @@ static bool read_url(Client *client, const char *url, Error *error) {
     client->port = (uint16_t)(port >= 0 ? port : is_secure ? HTTPS_PORT : HTTP_PORT);
     client->address = *host == '[' ? string_format("%.*s", (int)strlen(host) - 2, host + 1) : string_copy(host);
     client->authority = port >= 0 ? string_format("%s:%d", host, port) : string_copy(host);
-    client->path = endpoint_path(evhttp_uri_get_path(uri), client->settings->chat);
+    client->path =
+        http_endpoint(evhttp_uri_get_path(uri), client->settings->chat ? "/v1/chat/completions" : "/v1/completions");
     evhttp_uri_free(uri);
     if (is_secure) {
         client->tls = SSL_CTX_new(TLS_client_method());

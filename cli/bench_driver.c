@@ -1,10 +1,10 @@
 // Runs loads side by side. Those in the background start first; once they all have tokens, the clock and the others
 // start, and the run ends with the last of the others.
 #include "cli/bench_load.h"
+#include "cli/json_output.h"
 #include "common/clock.h"
 #include "common/log.h"
 
-#include <json-c/json.h>
 #include <signal.h>
 #include <sys/param.h>
 
@@ -171,7 +171,7 @@ static bool report(Driver *driver, Error *error) {
     json_object *total = tally_finish(&driver->total, "all");
     json_object_object_add(whole, "all", total);
     if (driver->settings->json) {
-        puts(json_object_to_json_string_ext(whole, JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_NOSLASHESCAPE));
+        puts(json_pretty(whole));
     } else {
         if (driver->lane_count > 1)
             json_object_array_add(rows, json_object_get(total));

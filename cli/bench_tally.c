@@ -1,5 +1,5 @@
 #include "cli/bench_load.h"
-#include "cli/http.h"
+#include "cli/json_output.h"
 #include "common/clock.h"
 #include "common/table.h"
 
@@ -79,10 +79,10 @@ json_object *tally_finish(Tally *tally, const char *name) {
     for (size_t i = 0; i < tally->gap_ms.count; i++)
         decode_seconds += tally->gap_ms.items[i] / 1000;
     json_object *row = json_object_new_object();
-    json_object_object_add(row, "load", json_object_new_string(name));
+    json_add_text(row, "load", name);
     json_object_object_add(row, "requests", json_object_new_int(tally->requests));
     json_object_object_add(row, "failures", json_object_new_int(tally->failures));
-    json_object_object_add(row, "seconds", json_object_new_double(seconds));
+    json_add_real(row, "seconds", seconds);
     json_object_object_add(row, "input_tokens", json_object_new_int64(llround(tally->input_tokens)));
     json_object_object_add(row, "output_tokens", json_object_new_int64(llround(tally->output_tokens)));
     json_object_object_add(row, "input_tokens_per_second", ratio(tally->input_tokens, seconds));
@@ -139,14 +139,14 @@ void tallies_print(json_object *rows) {
         bool is_total = count > 1 && i == count - 1;
         buffer_printf(&headings, is_total ? "|>all" : "|>load %zu", i + 1);
         if (!is_total)
-            printf("%zu. %s\n", i + 1, http_text(json_object_array_get_idx(rows, i), "/load"));
+            printf("%zu. %s\n", i + 1, json_text_at(json_object_array_get_idx(rows, i), "/load"));
     }
     putchar('\n');
     Table *table = table_create(headings.data);
     for (size_t figure = 0; figure < COUNT_OF(figures); figure++) {
         table_cell(table, "%s", figures[figure][0]);
         for (size_t i = 0; i < count; i++)
-            add_cell(table, http_field(json_object_array_get_idx(rows, i), figures[figure][1]));
+            add_cell(table, json_at(json_object_array_get_idx(rows, i), figures[figure][1]));
     }
     table_print(table, TABLE_MARKDOWN, stdout);
     table_destroy(table);

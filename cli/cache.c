@@ -135,10 +135,10 @@ static bool run_on_stores(Cache *cache, const Action *action, Error *error) {
     json_object *status = admin_call(&settings->router, "/admin/status", NULL, error);
     if (!status)
         return false;
-    json_object *list = http_field(status, "/stores");
+    json_object *list = json_at(status, "/stores");
     StringList urls = {0};
-    for (size_t i = 0; json_object_is_type(list, json_type_array) && i < json_object_array_length(list); i++)
-        array_push(&urls, http_text(json_object_array_get_idx(list, i), ""));
+    for (size_t i = 0; i < json_item_count(list); i++)
+        array_push(&urls, json_string(json_item(list, i)).bytes);
     bool ok = urls.count ? run_on(cache, action, &urls, key, error)
                          : error_set(error, ERROR_INVALID, "the router was given no --store; name the stores here");
     array_free(&urls);

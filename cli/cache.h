@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cli/admin.h"
+#include "cli/json_output.h"
 #include "statestore/client/members.h"
 
 enum { CACHE_TIMEOUT_MS = 10 * 60 * 1000, SHORT_KEY_DIGITS = 12, MIN_KEY_DIGITS = 6 };
@@ -70,13 +71,5 @@ typedef struct {
 
 KeyText cache_key_text(ProtobufCBinaryData key, int digits);
 const char *cache_tenant_text(const char *tenant);
-void json_add_text(json_object *object, const char *name, const char *text);
-void json_add_count(json_object *object, const char *name, uint64_t count);
-// Releases it too.
-void json_print(json_object *value);
-// The same for the items of an array, one a line, so that a million of them are never in memory together.
-void json_print_item(json_object *item, size_t index);
-void json_end_items(size_t count);
-
 // Shows how far a long action is on standard error, once it has taken a second. Call it with done == total at the end.
 void cache_progress(const char *what, uint64_t done, uint64_t total);

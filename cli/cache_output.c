@@ -18,28 +18,6 @@ const char *cache_tenant_text(const char *tenant) {
     return *tenant ? tenant : "-";
 }
 
-void json_add_text(json_object *object, const char *name, const char *text) {
-    json_object_object_add(object, name, json_object_new_string(text));
-}
-
-void json_add_count(json_object *object, const char *name, uint64_t count) {
-    json_object_object_add(object, name, json_object_new_uint64(count));
-}
-
-void json_print(json_object *value) {
-    puts(json_object_to_json_string_ext(value, JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_NOSLASHESCAPE));
-    json_object_put(value);
-}
-
-void json_print_item(json_object *item, size_t index) {
-    printf("%s\n%s", index ? "," : "[", json_object_to_json_string_ext(item, JSON_C_TO_STRING_NOSLASHESCAPE));
-    json_object_put(item);
-}
-
-void json_end_items(size_t count) {
-    puts(count ? "\n]" : "[]");
-}
-
 void cache_progress(const char *what, uint64_t done, uint64_t total) {
     enum { QUIET_MS = 1000, TERMINAL_MS = 200, LOG_MS = 5000 };
     static int64_t next_ms;

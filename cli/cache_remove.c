@@ -31,7 +31,7 @@ static bool forget(const Cache *cache, const CacheListing *listing, uint64_t *no
                                    json_object_new_string_len(filter->keys[i], (int)strlen(filter->keys[i]) / 2 * 2));
         json_object *reply = admin_call(&cache->settings->router, "/admin/forget", body, error);
         ok = reply != NULL;
-        *node_count = ok ? json_object_get_uint64(http_field(reply, "/nodes")) : 0;
+        *node_count = ok ? json_object_get_uint64(json_at(reply, "/nodes")) : 0;
         json_object_put(reply);
         json_object_put(body);
     }

@@ -53,9 +53,8 @@ static json_object *sums_json(const Store__Group *sums) {
     json_add_count(object, "logical_bytes", sums->logical_bytes);
     json_add_count(object, "unique_bytes", sums->unique_bytes);
     json_add_count(object, "stored_bytes", sums->stored_bytes);
-    json_object_object_add(object, "sharing", json_object_new_double(ratio(sums->logical_bytes, sums->unique_bytes)));
-    json_object_object_add(object, "compression",
-                           json_object_new_double(ratio(sums->unique_bytes, sums->stored_bytes)));
+    json_add_real(object, "sharing", ratio(sums->logical_bytes, sums->unique_bytes));
+    json_add_real(object, "compression", ratio(sums->unique_bytes, sums->stored_bytes));
     json_add_count(object, "hits", sums->hits);
     return object;
 }

@@ -8,6 +8,7 @@
 #include "cli/chat_turn.h"
 #include "cli/command.h"
 #include "cli/engine_options.h"
+#include "cli/json_output.h"
 #include "cli/serve.h"
 #include "common/files.h"
 #include "common/log.h"
@@ -84,9 +85,9 @@ static json_object *load_messages(const ChatSettings *settings, Error *error) {
         return messages;
     }
     json_object *saved = json_tokener_parse(buffer_string(&text)), *messages = NULL;
-    if (json_object_get_int(http_field(saved, "/version")) == HISTORY_VERSION &&
-        json_object_is_type(http_field(saved, "/messages"), json_type_array))
-        messages = json_object_get(http_field(saved, "/messages"));
+    if (json_object_get_int(json_at(saved, "/version")) == HISTORY_VERSION &&
+        json_object_is_type(json_at(saved, "/messages"), json_type_array))
+        messages = json_object_get(json_at(saved, "/messages"));
     else
         error_set(error, ERROR_INVALID, "%s is not a conversation that this baton saved", path);
     json_object_put(saved);
@@ -98,7 +99,7 @@ static bool save_messages(const char *path, json_object *messages, Error *error)
     json_object *saved = json_object_new_object();
     json_object_object_add(saved, "version", json_object_new_int(HISTORY_VERSION));
     json_object_object_add(saved, "messages", json_object_get(messages));
-    const char *text = json_object_to_json_string_ext(saved, JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_NOSLASHESCAPE);
+    const char *text = json_pretty(saved);
     bool ok = files_replace(path, text, strlen(text), 0600, error);
     json_object_put(saved);
     return ok;
@@ -108,13 +109,13 @@ static json_object *make_body(const ChatSettings *settings, const char *model, j
     json_object *body = json_tokener_parse("{\"stream\": true, \"stream_options\": {\"include_usage\": true}}");
     json_object_object_add(body, "messages", messages);
     if (model)
-        json_object_object_add(body, "model", json_object_new_string(model));
+        json_add_text(body, "model", model);
     if (settings->no_thinking)
         json_object_object_add(body, "chat_template_kwargs", json_tokener_parse("{\"enable_thinking\": false}"));
     if (settings->max_tokens)
         json_object_object_add(body, "max_tokens", json_object_new_int(settings->max_tokens));
     if (settings->temperature >= 0)
-        json_object_object_add(body, "temperature", json_object_new_double(settings->temperature));
+        json_add_real(body, "temperature", settings->temperature);
     return body;
 }
 
@@ -147,13 +148,13 @@ static char *read_message(void) {
 // At a terminal a failed turn is only reported, so that the conversation can go on.
 static bool exchange(const ChatSettings *settings, HttpRequest request, json_object *body, const char *text,
                      Error *error) {
-    json_object *messages = http_field(body, "/messages");
+    json_object *messages = json_at(body, "/messages");
     json_object_array_add(messages, chat_message("user", text));
     if (isatty(STDIN_FILENO))
         add_history(text);
     if (chat_turn(request, body, error))
         return !settings->history || save_messages(settings->history, messages, error);
-    if (error->status == ERROR_UNAVAILABLE && !settings->url && !http_field(body, "/model"))
+    if (error->status == ERROR_UNAVAILABLE && !settings->url && !json_at(body, "/model"))
         error_set(error, error->status, "%s; start `baton serve`, or give -m or --url", error->message);
     json_object_array_del_idx(messages, json_object_array_length(messages) - 1, 1);
     if (isatty(STDIN_FILENO))
@@ -162,9 +163,7 @@ static bool exchange(const ChatSettings *settings, HttpRequest request, json_obj
 }
 
 static bool converse(const ChatSettings *settings, const char *url, json_object *body, Error *error) {
-    int base_length = (int)strlen(url) - (url[strlen(url) - 1] == '/');
-    base_length -= base_length > 3 && strncmp(url + base_length - 3, "/v1", 3) == 0 ? 3 : 0;
-    char *endpoint = string_format("%.*s/v1/chat/completions", base_length, url);
+    char *endpoint = http_endpoint(url, "/v1/chat/completions");
     HttpRequest request = {.url = endpoint, .bearer = settings->api_key, .cancelled = was_interrupted};
     setlocale(LC_CTYPE, "C.UTF-8"); // for line editing
     catch_signals();

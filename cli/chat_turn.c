@@ -3,6 +3,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "cli/json_output.h"
 #include "common/buffer.h"
 #include "common/clock.h"
 
@@ -15,8 +16,8 @@ typedef struct {
 
 json_object *chat_message(const char *role, const char *content) {
     json_object *message = json_object_new_object();
-    json_object_object_add(message, "role", json_object_new_string(role));
-    json_object_object_add(message, "content", json_object_new_string(content));
+    json_add_text(message, "role", role);
+    json_add_text(message, "content", content);
     return message;
 }
 
@@ -36,8 +37,8 @@ void chat_print(const char *text, bool dim, FILE *stream) {
 
 static void on_chunk(void *context, json_object *chunk) {
     Reply *reply = context;
-    const char *reasoning = http_text(chunk, "/choices/0/delta/reasoning_content");
-    const char *content = http_text(chunk, "/choices/0/delta/content");
+    const char *reasoning = json_text_at(chunk, "/choices/0/delta/reasoning_content");
+    const char *content = json_text_at(chunk, "/choices/0/delta/content");
     if ((*reasoning || *content) && reply->first_s == 0)
         reply->first_s = clock_seconds();
     chat_print(reasoning, true, stderr);
@@ -46,8 +47,8 @@ static void on_chunk(void *context, json_object *chunk) {
         fputs("\n\n", stderr);
     chat_print(content, false, stdout);
     buffer_append_string(&reply->content, content);
-    reply->cut_short |= strcmp(http_text(chunk, "/choices/0/finish_reason"), "length") == 0;
-    if (http_field(chunk, "/usage")) {
+    reply->cut_short |= strcmp(json_text_at(chunk, "/choices/0/finish_reason"), "length") == 0;
+    if (json_at(chunk, "/usage")) {
         json_object_put(reply->summary);
         reply->summary = json_object_get(chunk);
     }
@@ -55,21 +56,21 @@ static void on_chunk(void *context, json_object *chunk) {
 
 static void print_figures(const Reply *reply) {
     json_object *summary = reply->summary;
-    int generated = json_object_get_int(http_field(summary, "/usage/completion_tokens"));
-    int cached = json_object_get_int(http_field(summary, "/usage/prompt_tokens_details/cached_tokens"));
-    double decode_ms = json_object_get_double(http_field(summary, "/baton/timings/decode_ms"));
+    int generated = json_object_get_int(json_at(summary, "/usage/completion_tokens"));
+    int cached = json_object_get_int(json_at(summary, "/usage/prompt_tokens_details/cached_tokens"));
+    double decode_ms = json_object_get_double(json_at(summary, "/baton/timings/decode_ms"));
     Buffer line = {0};
     buffer_printf(&line, "[%d tokens%s", generated, reply->cut_short ? ", cut at the limit" : "");
     if (generated > 1 && decode_ms > 0)
         buffer_printf(&line, ", %.0f tok/s", 1000 * (generated - 1) / decode_ms);
     if (reply->first_s > 0)
         buffer_printf(&line, ", first after %.0f ms", 1000 * (reply->first_s - reply->sent_s));
-    buffer_printf(&line, "; prompt %d, cached %d", json_object_get_int(http_field(summary, "/usage/prompt_tokens")),
+    buffer_printf(&line, "; prompt %d, cached %d", json_object_get_int(json_at(summary, "/usage/prompt_tokens")),
                   cached);
-    if (cached && *http_text(summary, "/baton/tier"))
-        buffer_printf(&line, " in %s", http_text(summary, "/baton/tier"));
-    if (*http_text(summary, "/baton/miss"))
-        buffer_printf(&line, ": %s", http_text(summary, "/baton/miss"));
+    if (cached && *json_text_at(summary, "/baton/tier"))
+        buffer_printf(&line, " in %s", json_text_at(summary, "/baton/tier"));
+    if (*json_text_at(summary, "/baton/miss"))
+        buffer_printf(&line, ": %s", json_text_at(summary, "/baton/miss"));
     buffer_append_string(&line, "]\n");
     chat_print(line.data, true, stderr);
     buffer_free(&line);
@@ -84,8 +85,8 @@ bool chat_turn(HttpRequest request, json_object *body, Error *error) {
     if (ok) {
         json_object *message = chat_message("assistant", buffer_string(&reply.content));
         if (reply.reasoning.size)
-            json_object_object_add(message, "reasoning_content", json_object_new_string(reply.reasoning.data));
-        json_object_array_add(http_field(body, "/messages"), message);
+            json_add_text(message, "reasoning_content", reply.reasoning.data);
+        json_object_array_add(json_at(body, "/messages"), message);
         if (reply.summary)
             print_figures(&reply);
         else

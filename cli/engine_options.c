@@ -51,8 +51,7 @@ static bool parse_device(const char *text, int *device, Error *error) {
 
 Model *engine_options_open_model(EngineSettings *settings, Error *error) {
     if (!settings->model) {
-        error_set(error, ERROR_INVALID,
-                  "name a model with -m: a GGUF file, a safetensors folder, or hf:OWNER/REPO[:FILE]");
+        error_set(error, ERROR_INVALID, NO_MODEL_MESSAGE);
         return NULL;
     }
     if (!parse_device(settings->device, &settings->options.device, error))

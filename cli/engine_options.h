@@ -14,6 +14,8 @@ typedef struct {
 
 extern const Option engine_options[];
 
+#define NO_MODEL_MESSAGE "name a model with -m: a GGUF file, a safetensors folder, or hf:OWNER/REPO[:FILE]"
+
 // Works out the device and opens the model, ready for engine_open(model, &settings->options, error).
 Model *engine_options_open_model(EngineSettings *settings, Error *error);
 

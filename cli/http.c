@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "common/buffer.h"
+#include "common/memory.h"
 #include "common/version.h"
 
 enum { CONNECT_TIMEOUT_S = 15, STALL_TIMEOUT_S = 120, MAX_REDIRECTS = 10, MAX_HELD_BYTES = 64 << 20 };
@@ -39,14 +40,10 @@ static void load_curl(void) {
     curl.global_init(CURL_GLOBAL_DEFAULT);
 }
 
-json_object *http_field(json_object *root, const char *pointer) {
-    json_object *value = NULL;
-    return root && json_pointer_get(root, pointer, &value) == 0 ? value : NULL;
-}
-
-const char *http_text(json_object *root, const char *pointer) {
-    json_object *value = http_field(root, pointer);
-    return json_object_is_type(value, json_type_string) ? json_object_get_string(value) : "";
+char *http_endpoint(const char *base, const char *path) {
+    Text root = text_skip_end(text_of_string(base), "/");
+    root.length -= text_ends_with(root, TEXT("/v1")) ? strlen("/v1") : 0;
+    return string_format("%.*s%s", (int)root.length, base, path);
 }
 
 static bool hold(void *context, int status, const char *bytes, size_t size, Error *error) {
@@ -114,15 +111,15 @@ static void configure(Transfer *transfer, struct curl_slist *headers) {
 }
 
 // Servers put the reason in {"error": {"message": ...}}, in {"error": ...}, or in a line of text.
-static bool refused(const Transfer *transfer, int status) {
-    const char *text = buffer_string(&transfer->refusal);
+bool http_refused(const char *url, int status, const Buffer *refusal, Error *error) {
+    const char *text = buffer_string(refusal);
     json_object *body = json_tokener_parse(text);
     if (body)
-        text = http_text(body, http_field(body, "/error/message") ? "/error/message" : "/error");
+        text = json_text_at(body, json_at(body, "/error/message") ? "/error/message" : "/error");
     int length = *text == '<' ? 0 : (int)strcspn(text, "\r\n");
     ErrorStatus kind = status == 429 || status >= 500 ? ERROR_UNAVAILABLE : ERROR_INVALID;
-    error_set(transfer->error, status == 404 ? ERROR_NOT_FOUND : kind, "%s answered %d%s%.*s", transfer->request->url,
-              status, length ? ": " : "", length, text);
+    error_set(error, status == 404 ? ERROR_NOT_FOUND : kind, "%s answered %d%s%.*s", url, status, length ? ": " : "",
+              length, text);
     json_object_put(body);
     return false;
 }
@@ -141,7 +138,7 @@ bool http_stream(const HttpRequest *request, HttpSink *sink, void *context, Erro
     CURLcode result = curl.easy_perform(transfer.handle);
     int status = response_status(&transfer);
     if (status >= 400)
-        refused(&transfer, status);
+        http_refused(request->url, status, &transfer.refusal, error);
     else if (result != CURLE_OK && !transfer.sink_failed)
         error_set(error, ERROR_UNAVAILABLE, "%s: %s", request->url, curl.easy_strerror(result));
     curl.easy_cleanup(transfer.handle);
@@ -166,13 +163,13 @@ static bool read_event_line(HttpEventReader *reader, const char *line, Error *er
     if (strncmp(line, "data:", strlen("data:")) != 0)
         return true;
     json_object *event = json_tokener_parse(line + strlen("data:"));
-    bool ok = !http_field(event, "/error");
+    bool ok = !json_at(event, "/error");
     if (!event)
         reader->done |= strstr(line, "[DONE]") != NULL;
     else if (ok)
         reader->sink(reader->context, event);
     else
-        error_set(error, ERROR_UNAVAILABLE, "the reply failed: %s", http_text(event, "/error/message"));
+        error_set(error, ERROR_UNAVAILABLE, "the reply failed: %s", json_text_at(event, "/error/message"));
     json_object_put(event);
     return ok;
 }

@@ -7,6 +7,7 @@
 
 #include "common/buffer.h"
 #include "common/error.h"
+#include "engine/text/json.h"
 
 // Takes the next bytes of a successful response. False ends the transfer, with the sink's own error.
 typedef bool HttpSink(void *context, int status, const char *bytes, size_t size, Error *error);
@@ -20,9 +21,15 @@ typedef struct {
     bool (*cancelled)(void); // if not NULL, polled at least once a second
 } HttpRequest;
 
+// The URL of `path` on a server, for the caller to free. People paste the base that their SDK takes, so it may end in
+// /v1.
+char *http_endpoint(const char *base, const char *path);
+
 // Follows redirects. A status of 400 or more is an error that carries the server's message: ERROR_NOT_FOUND for 404,
 // ERROR_INVALID for other refusals, and ERROR_UNAVAILABLE for 429 and 5xx, as for a connection that fails or stalls.
 bool http_stream(const HttpRequest *request, HttpSink *sink, void *context, Error *error);
+// That error, for a response that came by another way. Returns false.
+bool http_refused(const char *url, int status, const Buffer *refusal, Error *error);
 // The whole response, which the caller releases with json_object_put().
 json_object *http_json(const HttpRequest *request, Error *error);
 
@@ -39,7 +46,3 @@ typedef struct {
     bool done;
 } HttpEventReader;
 HttpSink http_read_events;
-
-// What lies at a JSON pointer such as "/choices/0/delta", or NULL; and the same for a string, or "".
-json_object *http_field(json_object *root, const char *pointer);
-const char *http_text(json_object *root, const char *pointer);

@@ -21,13 +21,8 @@ typedef struct {
     const char *folder; // the repository's, in the cache
     const char *commit;
     HubFiles files;
-    ARRAY(char *) owned;
+    Owned owned;
 } Hub;
-
-static char *own(Hub *hub, char *text) {
-    array_push(&hub->owned, text);
-    return text;
-}
 
 static const char *variable(const char *name, const char *otherwise) {
     const char *value = getenv(name);
@@ -38,10 +33,11 @@ static const char *variable(const char *name, const char *otherwise) {
 static const char *read_word(Hub *hub, const char *folder, const char *name) {
     Buffer text = {0};
     Error ignored;
-    if (!text_file_read(own(hub, string_format("%s/%s", folder, name)), SMALL_FILE_LIMIT, &text, &ignored))
+    if (!text_file_read(owned_add(&hub->owned, string_format("%s/%s", folder, name)), SMALL_FILE_LIMIT, &text,
+                        &ignored))
         return NULL;
     char *rest = NULL;
-    return strtok_r(own(hub, buffer_take(&text)), " \t\n", &rest);
+    return strtok_r(owned_add(&hub->owned, buffer_take(&text)), " \t\n", &rest);
 }
 
 static bool is_digest(const char *text) {
@@ -56,7 +52,7 @@ static bool is_repository(const char *name) {
 }
 
 static bool hub_open(Hub *hub, const char *name, Error *error) {
-    char *rest = own(hub, string_copy(name));
+    char *rest = owned_add(&hub->owned, string_copy(name));
     hub->repository = strsep(&rest, ":");
     hub->wanted = rest && *rest ? rest : NULL;
     int owner_length = (int)strspn(hub->repository, NAME_LETTERS);
@@ -64,21 +60,20 @@ static bool hub_open(Hub *hub, const char *name, Error *error) {
     if (!is_repository(hub->repository))
         return error_set(error, ERROR_INVALID, "expected hf:OWNER/REPO or hf:OWNER/REPO:FILE");
 
-    char *endpoint = own(hub, string_copy(variable("HF_ENDPOINT", "https://huggingface.co")));
+    char *endpoint = owned_add(&hub->owned, string_copy(variable("HF_ENDPOINT", "https://huggingface.co")));
     if (endpoint[strlen(endpoint) - 1] == '/')
         endpoint[strlen(endpoint) - 1] = '\0';
     hub->endpoint = endpoint;
-    const char *home = variable("HF_HOME", own(hub, files_cache_path("huggingface")));
-    const char *cache = variable("HF_HUB_CACHE", own(hub, string_format("%s/hub", home)));
-    hub->folder = own(hub, string_format("%s/models--%.*s--%s", cache, owner_length, hub->repository, slash + 1));
+    const char *home = variable("HF_HOME", owned_add(&hub->owned, files_cache_path("huggingface")));
+    const char *cache = variable("HF_HUB_CACHE", owned_add(&hub->owned, string_format("%s/hub", home)));
+    hub->folder =
+        owned_add(&hub->owned, string_format("%s/models--%.*s--%s", cache, owner_length, hub->repository, slash + 1));
     hub->token = variable("HF_TOKEN", read_word(hub, home, "token"));
     return true;
 }
 
 static void hub_close(Hub *hub) {
-    for (size_t i = 0; i < hub->owned.count; i++)
-        free(hub->owned.items[i]);
-    array_free(&hub->owned);
+    owned_free(&hub->owned);
     array_free(&hub->files);
 }
 
@@ -90,13 +85,14 @@ static char *find_in_cache(Hub *hub) {
     hub->commit = read_word(hub, hub->folder, "refs/main");
     if (!hub->commit)
         return NULL;
-    char *roots[] = {own(hub, snapshot_path(hub, "")), NULL};
+    char *roots[] = {owned_add(&hub->owned, snapshot_path(hub, "")), NULL};
     FTS *walk = fts_open(roots, FTS_LOGICAL, NULL);
     if (!walk)
         return NULL;
     for (FTSENT *entry; (entry = fts_read(walk));)
         if (entry->fts_info == FTS_F && entry->fts_level > 0)
-            array_push(&hub->files, (HubFile){.path = own(hub, string_copy(entry->fts_path + strlen(roots[0]) + 1))});
+            array_push(&hub->files,
+                       (HubFile){.path = owned_add(&hub->owned, string_copy(entry->fts_path + strlen(roots[0]) + 1))});
     fts_close(walk);
     Error ignored;
     const char *path = hub_choose(&hub->files, hub->wanted, &ignored);
@@ -107,7 +103,8 @@ static char *find_in_cache(Hub *hub) {
 }
 
 static json_object *ask(Hub *hub, const char *what, const char *query, Error *error) {
-    char *url = own(hub, string_format("%s/api/models/%s/%s%s", hub->endpoint, hub->repository, what, query));
+    char *url =
+        owned_add(&hub->owned, string_format("%s/api/models/%s/%s%s", hub->endpoint, hub->repository, what, query));
     json_object *answer = http_json(&(HttpRequest){.url = url, .bearer = hub->token}, error);
     if (!answer && (error->status == ERROR_INVALID || error->status == ERROR_NOT_FOUND))
         error_set(error, error->status, "%s (check the name; a private or gated model needs HF_TOKEN)", error->message);
@@ -116,13 +113,14 @@ static json_object *ask(Hub *hub, const char *what, const char *query, Error *er
 
 // What the server says becomes paths on this machine, so it must not lead out of the cache.
 static bool add_listed_file(Hub *hub, json_object *entry, Error *error) {
-    const char *path = http_text(entry, "/path");
-    const char *digest = http_text(entry, http_field(entry, "/lfs") ? "/lfs/oid" : "/oid");
-    int64_t size = json_object_get_int64(http_field(entry, "/size"));
-    const char *framed = own(hub, string_format("/%s/", path));
+    const char *path = json_text_at(entry, "/path");
+    const char *digest = json_text_at(entry, json_at(entry, "/lfs") ? "/lfs/oid" : "/oid");
+    int64_t size = json_object_get_int64(json_at(entry, "/size"));
+    const char *framed = owned_add(&hub->owned, string_format("/%s/", path));
     if (strstr(framed, "/../") || strstr(framed, "/./") || strstr(framed, "//") || !is_digest(digest) || size < 0)
         return error_set(error, ERROR_CORRUPT, "the hub lists %s with a bad path, size or checksum", path);
-    array_push(&hub->files, (HubFile){own(hub, string_copy(path)), own(hub, string_copy(digest)), size});
+    array_push(&hub->files,
+               (HubFile){owned_add(&hub->owned, string_copy(path)), owned_add(&hub->owned, string_copy(digest)), size});
     return true;
 }
 
@@ -130,21 +128,23 @@ static bool list_remote(Hub *hub, Error *error) {
     json_object *revision = ask(hub, "revision/main", "", error);
     if (!revision)
         return false;
-    hub->commit = own(hub, string_copy(http_text(revision, "/sha")));
+    hub->commit = owned_add(&hub->owned, string_copy(json_text_at(revision, "/sha")));
     json_object_put(revision);
     if (!is_digest(hub->commit))
         return error_set(error, ERROR_CORRUPT, "%s named no commit; is HF_ENDPOINT a model hub?", hub->endpoint);
-    json_object *tree = ask(hub, own(hub, string_format("tree/%s", hub->commit)), "?recursive=true", error);
+    json_object *tree =
+        ask(hub, owned_add(&hub->owned, string_format("tree/%s", hub->commit)), "?recursive=true", error);
     bool ok = tree != NULL;
-    for (size_t i = 0; ok && json_object_is_type(tree, json_type_array) && i < json_object_array_length(tree); i++)
-        if (strcmp(http_text(json_object_array_get_idx(tree, i), "/type"), "file") == 0)
-            ok = add_listed_file(hub, json_object_array_get_idx(tree, i), error);
+    for (size_t i = 0; ok && i < json_item_count(tree); i++)
+        if (strcmp(json_text_at(json_item(tree, i), "/type"), "file") == 0)
+            ok = add_listed_file(hub, json_item(tree, i), error);
     json_object_put(tree);
     return ok;
 }
 
 static bool make_parent(Hub *hub, const char *path, Error *error) {
-    return files_make_folders(own(hub, string_format("%.*s", (int)(strrchr(path, '/') - path), path)), 0755, error);
+    return files_make_folders(owned_add(&hub->owned, string_format("%.*s", (int)(strrchr(path, '/') - path), path)),
+                              0755, error);
 }
 
 static bool fetch_blob(Hub *hub, const HubFile *file, Error *error) {
@@ -152,8 +152,8 @@ static bool fetch_blob(Hub *hub, const HubFile *file, Error *error) {
     buffer_printf(&url, "%s/%s/resolve/%s/", hub->endpoint, hub->repository, hub->commit);
     for (const char *letter = file->path; *letter; letter++)
         buffer_printf(&url, strchr(NAME_LETTERS "/", *letter) ? "%c" : "%%%02X", (unsigned char)*letter);
-    Download download = {own(hub, buffer_take(&url)), hub->token, file->path, file->size, file->digest};
-    const char *blob = own(hub, string_format("%s/blobs/%s", hub->folder, file->digest));
+    Download download = {owned_add(&hub->owned, buffer_take(&url)), hub->token, file->path, file->size, file->digest};
+    const char *blob = owned_add(&hub->owned, string_format("%s/blobs/%s", hub->folder, file->digest));
     return make_parent(hub, blob, error) && download_file(&download, blob, error);
 }
 
@@ -162,7 +162,8 @@ static bool link_blob(Hub *hub, const HubFile *file, Error *error) {
     for (const char *slash = file->path; (slash = strchr(slash, '/')); slash++)
         buffer_append_string(&target, "../");
     buffer_printf(&target, "../../blobs/%s", file->digest);
-    const char *blob = own(hub, buffer_take(&target)), *link = own(hub, snapshot_path(hub, file->path));
+    const char *blob = owned_add(&hub->owned, buffer_take(&target)),
+               *link = owned_add(&hub->owned, snapshot_path(hub, file->path));
     return make_parent(hub, link, error) &&
            (symlink(blob, link) == 0 || errno == EEXIST ||
             error_set(error, ERROR_SYSTEM, "cannot create the link %s: %s", link, strerror(errno)));
@@ -178,13 +179,13 @@ static bool for_chosen(Hub *hub, bool (*action)(Hub *, const HubFile *, Error *)
 static bool check_config(Hub *hub, const HubFile *file, Error *error) {
     return strcmp(file->path, "config.json") != 0 ||
            (fetch_blob(hub, file, error) &&
-            model_check_config(own(hub, string_format("%s/blobs", hub->folder)), file->digest, error));
+            model_check_config(owned_add(&hub->owned, string_format("%s/blobs", hub->folder)), file->digest, error));
 }
 
 // The links come after all the downloads, so that the cache never shows half a model.
 static char *fetch(Hub *hub, bool must_run, Error *error) {
     const char *path = list_remote(hub, error) ? hub_choose(&hub->files, hub->wanted, error) : NULL;
-    const char *reference = own(hub, string_format("%s/refs/main", hub->folder));
+    const char *reference = owned_add(&hub->owned, string_format("%s/refs/main", hub->folder));
     bool ok = path && (!must_run || for_chosen(hub, check_config, error)) && for_chosen(hub, fetch_blob, error) &&
               for_chosen(hub, link_blob, error) && make_parent(hub, reference, error) &&
               files_replace(reference, hub->commit, strlen(hub->commit), 0644, error);

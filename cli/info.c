@@ -2,11 +2,11 @@
 // is made once, as JSON, and the text is printed from that.
 #include "cli/command.h"
 #include "cli/engine_options.h"
+#include "cli/json_output.h"
 #include "common/buffer.h"
 #include "common/units.h"
 #include "engine/model/survey.h"
-
-#include <json-c/json.h>
+#include "proto/key.h"
 
 typedef struct {
     EngineSettings engine;
@@ -26,38 +26,27 @@ static json_object *add_section(json_object *parent, const char *key) {
     return section;
 }
 
-static void add_number(json_object *section, const char *key, size_t value) {
-    json_object_object_add(section, key, json_object_new_int64((int64_t)value));
-}
-
-static void add_text(json_object *section, const char *key, const char *text) {
-    json_object_object_add(section, key, json_object_new_string(text));
-}
-
-static void add_real(json_object *section, const char *key, double value) {
+static void add_rounded(json_object *section, const char *key, double value) {
     char text[32];
     snprintf(text, sizeof text, "%.4g", value);
     json_object_object_add(section, key, isfinite(value) ? json_object_new_double_s(value, text) : NULL);
 }
 
 static void add_model(json_object *section, const Model *model, const Survey *survey, bool full) {
-    add_text(section, "name", model->name);
-    add_text(section, "architecture", model->shape.expert_count ? "qwen35moe" : "qwen35");
+    json_add_text(section, "name", model->name);
+    json_add_text(section, "architecture", model->shape.expert_count ? "qwen35moe" : "qwen35");
     json_object_object_add(section, "seeded", json_object_new_boolean(model->is_seeded));
-    add_number(section, "weights", survey->weights);
-    add_number(section, "weight_bytes", survey->bytes);
-    add_number(section, "mtp_bytes", survey->mtp_bytes);
-    add_real(section, "temperature", model->sampling.temperature);
-    add_real(section, "top_p", model->sampling.top_p);
-    add_number(section, "top_k", (size_t)model->sampling.top_k);
+    json_add_count(section, "weights", survey->weights);
+    json_add_count(section, "weight_bytes", survey->bytes);
+    json_add_count(section, "mtp_bytes", survey->mtp_bytes);
+    add_rounded(section, "temperature", model->sampling.temperature);
+    add_rounded(section, "top_p", model->sampling.top_p);
+    json_add_count(section, "top_k", (size_t)model->sampling.top_k);
     if (!full)
         return;
-    uint8_t fingerprint[FINGERPRINT_BYTES];
-    char hex[2 * FINGERPRINT_BYTES + 1];
-    model_fingerprint(model, fingerprint);
-    for (size_t i = 0; i < FINGERPRINT_BYTES; i++)
-        snprintf(hex + 2 * i, 3, "%02x", fingerprint[i]);
-    add_text(section, "fingerprint", hex);
+    Key fingerprint;
+    model_fingerprint(model, fingerprint.bytes);
+    json_add_text(section, "fingerprint", key_format(&fingerprint, (char[KEY_TEXT_BYTES]){0}));
 }
 
 static void add_shape(json_object *section, const Model *model) {
@@ -74,7 +63,7 @@ static void add_shape(json_object *section, const Model *model) {
     };
     // clang-format on
     for (size_t i = 0; i < COUNT_OF(sizes); i++)
-        add_number(section, sizes[i].key, (size_t)sizes[i].value);
+        json_add_count(section, sizes[i].key, (size_t)sizes[i].value);
     json_object_object_add(section, "tied_head", json_object_new_boolean(model->output.name == model->embedding.name));
 }
 
@@ -84,42 +73,42 @@ static void add_types(json_object *section, const Survey *survey) {
         if (type->tensors == 0)
             continue;
         json_object *entry = add_section(section, tensor_type_name(id));
-        add_number(entry, "tensors", (size_t)type->tensors);
-        add_number(entry, "bytes", type->bytes);
-        add_number(entry, "weights", type->weights);
-        add_number(entry, "decoded", type->checked);
-        add_real(entry, "rms", sqrt(type->squares / (double)type->checked));
+        json_add_count(entry, "tensors", (size_t)type->tensors);
+        json_add_count(entry, "bytes", type->bytes);
+        json_add_count(entry, "weights", type->weights);
+        json_add_count(entry, "decoded", type->checked);
+        add_rounded(entry, "rms", sqrt(type->squares / (double)type->checked));
     }
 }
 
 static void add_token(json_object *section, const Shape *shape, const Survey *survey) {
-    add_number(section, "shared_weight_bytes", survey->shared_bytes);
-    add_number(section, "expert_bytes", survey->expert_bytes);
-    add_number(section, "head_bytes", survey->head_bytes);
-    add_number(section, "state_bytes", state_bytes(shape, false));
-    add_number(section, "f16_kv_bytes", kv_token_bytes(shape, KV_F16, false));
-    add_number(section, "q8_kv_bytes", kv_token_bytes(shape, KV_Q8, false));
-    add_number(section, "q8q4_kv_bytes", kv_token_bytes(shape, KV_Q8Q4, false));
+    json_add_count(section, "shared_weight_bytes", survey->shared_bytes);
+    json_add_count(section, "expert_bytes", survey->expert_bytes);
+    json_add_count(section, "head_bytes", survey->head_bytes);
+    json_add_count(section, "state_bytes", state_bytes(shape, false));
+    json_add_count(section, "f16_kv_bytes", kv_token_bytes(shape, KV_F16, false));
+    json_add_count(section, "q8_kv_bytes", kv_token_bytes(shape, KV_Q8, false));
+    json_add_count(section, "q8q4_kv_bytes", kv_token_bytes(shape, KV_Q8Q4, false));
 }
 
 static void add_plan(json_object *section, int device, const EnginePlan *plan) {
     char name[32];
     snprintf(name, sizeof name, device == DEVICE_CPU ? "cpu" : "cuda:%d", device);
-    add_text(section, "device", name);
-    add_text(section, "kv", kv_type_name(plan->kv_type));
-    add_number(section, "context", (size_t)plan->context);
-    add_number(section, "slots", (size_t)plan->slots);
-    add_number(section, "step_tokens", (size_t)plan->step_tokens);
-    add_number(section, "drafts", (size_t)plan->drafts);
+    json_add_text(section, "device", name);
+    json_add_text(section, "kv", kv_type_name(plan->kv_type));
+    json_add_count(section, "context", (size_t)plan->context);
+    json_add_count(section, "slots", (size_t)plan->slots);
+    json_add_count(section, "step_tokens", (size_t)plan->step_tokens);
+    json_add_count(section, "drafts", (size_t)plan->drafts);
     if (device != DEVICE_CPU) {
-        add_number(section, "weight_bytes", plan->weight_bytes);
-        add_number(section, "scratch_bytes", plan->scratch_bytes);
+        json_add_count(section, "weight_bytes", plan->weight_bytes);
+        json_add_count(section, "scratch_bytes", plan->scratch_bytes);
     }
-    add_number(section, "states", (size_t)plan->state_count);
-    add_number(section, "state_bytes", (size_t)plan->state_count * plan->state_bytes);
-    add_number(section, "kv_tokens", (size_t)plan->block_count * BLOCK_TOKENS);
-    add_number(section, "kv_bytes", (size_t)plan->block_count * BLOCK_TOKENS * plan->token_bytes);
-    add_number(section, "total_bytes", plan->total_bytes);
+    json_add_count(section, "states", (size_t)plan->state_count);
+    json_add_count(section, "state_bytes", (size_t)plan->state_count * plan->state_bytes);
+    json_add_count(section, "kv_tokens", (size_t)plan->block_count * BLOCK_TOKENS);
+    json_add_count(section, "kv_bytes", (size_t)plan->block_count * BLOCK_TOKENS * plan->token_bytes);
+    json_add_count(section, "total_bytes", plan->total_bytes);
 }
 
 static void append_words(Buffer *text, const char *key, size_t length) {
@@ -184,7 +173,7 @@ static bool run_info(void *argument, const StringList *operands, Error *error) {
     if (is_fine)
         add_plan(add_section(report, "memory_plan"), settings->engine.options.device, &plan);
     if (settings->json)
-        puts(json_object_to_json_string_ext(report, JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_NOSLASHESCAPE));
+        puts(json_pretty(report));
     else
         print_text(report);
     if (survey.damaged)

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "cli/command.h"
+#include "cli/engine_options.h"
 #include "cli/hub.h"
 #include "common/files.h"
 #include "common/log.h"
@@ -55,13 +56,8 @@ typedef struct {
     Supervisor *supervisor;
     const StringList *passed;
     ChildSpec child; // the one being described
-    ARRAY(char *) owned;
+    Owned owned;
 } Plan;
-
-static const char *own(Plan *plan, char *text) {
-    array_push(&plan->owned, text);
-    return text;
-}
 
 const char *serve_passed_value(const StringList *passed, const char *name) {
     for (size_t i = passed->count; i-- > 0;) {
@@ -74,7 +70,7 @@ const char *serve_passed_value(const StringList *passed, const char *name) {
 
 // The last value of an option wins, so this overrides what was passed.
 static void set(Plan *plan, const char *name, const char *value) {
-    array_push(&plan->child.arguments, own(plan, string_format("--%s=%s", name, value)));
+    array_push(&plan->child.arguments, owned_add(&plan->owned, string_format("--%s=%s", name, value)));
 }
 
 static void begin_child(Plan *plan, const Command *command, const char *name, int stage) {
@@ -92,17 +88,17 @@ static void begin_child(Plan *plan, const Command *command, const char *name, in
 }
 
 static const char *socket_url(Plan *plan, const char *name) {
-    return own(plan, string_format("ipc://%s/%s", supervisor_directory(plan->supervisor), name));
+    return owned_add(&plan->owned, string_format("ipc://%s/%s", supervisor_directory(plan->supervisor), name));
 }
 
 static const char *node_name(Plan *plan, int index) {
-    return own(plan, string_format("node-%d", index));
+    return owned_add(&plan->owned, string_format("node-%d", index));
 }
 
 static void add_store(Plan *plan, const char *directory) {
     begin_child(plan, &store_command, "the store", STORE_STAGE);
     set(plan, "listen", socket_url(plan, "store"));
-    set(plan, "dir", directory ? directory : own(plan, files_cache_path("baton")));
+    set(plan, "dir", directory ? directory : owned_add(&plan->owned, files_cache_path("baton")));
     supervisor_add(plan->supervisor, &plan->child);
 }
 
@@ -122,7 +118,7 @@ static int add_nodes(Plan *plan, int asked, const char *model, Error *error) {
         set(plan, "listen", socket_url(plan, plan->child.name));
         set(plan, "store", socket_url(plan, "store"));
         if (!device)
-            set(plan, "device", gpu_count ? own(plan, string_format("cuda:%d", i % gpu_count)) : "cpu");
+            set(plan, "device", gpu_count ? owned_add(&plan->owned, string_format("cuda:%d", i % gpu_count)) : "cpu");
         supervisor_add(plan->supervisor, &plan->child);
     }
     return count;
@@ -138,7 +134,7 @@ static const char *choose_port(Plan *plan) {
     if (bind(probe, (struct sockaddr *)&address, sizeof address) == 0)
         getsockname(probe, (struct sockaddr *)&address, &(socklen_t){sizeof address});
     close(probe);
-    return own(plan, string_format("%d", ntohs(address.sin_port)));
+    return owned_add(&plan->owned, string_format("%d", ntohs(address.sin_port)));
 }
 
 // Returns its URL.
@@ -167,8 +163,7 @@ static bool start_children(Plan *plan, const ServeSettings *settings, const char
 Supervisor *serve_start(const ServeSettings *settings, const StringList *passed, char **url, Error *error) {
     const char *name = serve_passed_value(passed, "model");
     if (!name) {
-        error_set(error, ERROR_INVALID,
-                  "name a model with -m: a GGUF file, a safetensors folder, or hf:OWNER/REPO[:FILE]");
+        error_set(error, ERROR_INVALID, NO_MODEL_MESSAGE);
         return NULL;
     }
     char *model = hub_resolve(name, false, error); // once, so that every node and every restart gets the same file
@@ -177,9 +172,7 @@ Supervisor *serve_start(const ServeSettings *settings, const StringList *passed,
         supervisor_destroy(plan.supervisor);
         plan.supervisor = NULL;
     }
-    for (size_t i = 0; i < plan.owned.count; i++)
-        free(plan.owned.items[i]);
-    array_free(&plan.owned);
+    owned_free(&plan.owned);
     array_free(&plan.child.arguments);
     free(model);
     return plan.supervisor;

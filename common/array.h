@@ -19,6 +19,11 @@
 
 typedef ARRAY(const char *) StringList;
 
+// Blocks that are freed together. owned_add() returns its block, which may be NULL.
+typedef ARRAY(void *) Owned;
+void *owned_add(Owned *owned, void *block);
+void owned_free(Owned *owned);
+
 // Returns `items` with room for `needed` of them, growing geometrically.
 void *array_grow(void *items, size_t *capacity, size_t needed, size_t item_size) MEMORY_RESULT;
 

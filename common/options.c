@@ -24,15 +24,10 @@ typedef struct {
 struct Options {
     ARRAY(Value) values; // for each name, from one source only
     StringList operands;
-    ARRAY(void *) owned;
+    Owned owned;
 };
 
 static const Option config_option = {.name = "config", .type = OPTION_STRING, .value_name = "FILE"};
-
-static void *own(Options *options, void *block) {
-    array_push(&options->owned, block);
-    return block;
-}
 
 static const Value *last_value(const Options *options, const char *name) {
     for (size_t i = options->values.count; i-- > 0;)
@@ -45,7 +40,8 @@ static const Value *last_value(const Options *options, const char *name) {
 static void add_value(Options *options, const Option *option, const char *text, Source source, const char *origin) {
     const Value *earlier = last_value(options, option->name);
     if (!earlier || earlier->source == source)
-        array_push(&options->values, (Value){option->name, own(options, string_copy(text)), source, origin});
+        array_push(&options->values,
+                   (Value){option->name, owned_add(&options->owned, string_copy(text)), source, origin});
 }
 
 const Option *options_find(const OptionGroup *groups, const char *name) {
@@ -87,7 +83,7 @@ static bool read_arguments(Options *options, const OptionGroup *groups, int coun
             array_push(&options->operands, arguments[i]);
             continue;
         }
-        char *text = own(options, string_copy(arguments[i]));
+        char *text = owned_add(&options->owned, string_copy(arguments[i]));
         const char *word = strsep(&text, "=");
         const Option *option = find_argument(groups, word, error);
         if (!option)
@@ -103,7 +99,7 @@ static bool read_arguments(Options *options, const OptionGroup *groups, int coun
 }
 
 static void read_variable(Options *options, const Option *option) {
-    char *variable = own(options, string_format("BATON_%s", option->name));
+    char *variable = owned_add(&options->owned, string_format("BATON_%s", option->name));
     for (char *letter = variable; *letter; letter++)
         *letter = (char)(*letter == '-' ? '_' : toupper(*letter));
     const char *text = getenv(variable);
@@ -132,7 +128,7 @@ static json_object *parse_config(const Buffer *text, Error *error) {
 
 static bool add_config_value(Options *options, const Option *option, json_object *value, const char *path,
                              Error *error) {
-    const char *origin = own(options, string_format("%s: %s", path, option->name));
+    const char *origin = owned_add(&options->owned, string_format("%s: %s", path, option->name));
     bool is_list = option->type == OPTION_LIST && json_object_is_type(value, json_type_array);
     for (size_t i = 0; i < (is_list ? json_object_array_length(value) : 1); i++) {
         json_object *item = is_list ? json_object_array_get_idx(value, i) : value;
@@ -147,7 +143,7 @@ static bool add_config_value(Options *options, const Option *option, json_object
 static bool add_config(Options *options, const OptionGroup *groups, const OptionGroup *other_groups, json_object *root,
                        const char *path, Error *error) {
     json_object_object_foreach(root, key, value) {
-        char *name = own(options, string_copy(key));
+        char *name = owned_add(&options->owned, string_copy(key));
         for (char *underscore = name; (underscore = strchr(underscore, '_'));)
             *underscore = '-';
         const Option *option = options_find(groups, name);
@@ -188,7 +184,7 @@ Options *options_parse(const OptionGroup *groups, const OptionGroup *other_group
 }
 
 static void split_into(Options *options, const char *text, StringList *list) {
-    char *rest = own(options, string_copy(text));
+    char *rest = owned_add(&options->owned, string_copy(text));
     for (const char *item; (item = strsep(&rest, ","));)
         if (*item)
             array_push(list, item + strspn(item, " "));
@@ -201,7 +197,7 @@ static void apply_list(Options *options, const Option *option, StringList *field
             split_into(options, options->values.items[i].text, &list);
     if (option->preset && !last_value(options, option->name))
         split_into(options, option->preset, &list);
-    own(options, list.items);
+    owned_add(&options->owned, list.items);
     *field = list;
 }
 
@@ -236,16 +232,14 @@ void options_forward(Options *options, const OptionGroup *groups, StringList *ar
     for (size_t i = 0; i < options->values.count; i++) {
         const Value *value = &options->values.items[i];
         if (options_find(groups, value->name))
-            array_push(arguments, own(options, string_format("--%s=%s", value->name, value->text)));
+            array_push(arguments, owned_add(&options->owned, string_format("--%s=%s", value->name, value->text)));
     }
 }
 
 void options_destroy(Options *options) {
     if (!options)
         return;
-    for (size_t i = 0; i < options->owned.count; i++)
-        free(options->owned.items[i]);
-    array_free(&options->owned);
+    owned_free(&options->owned);
     array_free(&options->values);
     array_free(&options->operands);
     free(options);

@@ -102,8 +102,7 @@ static void read_layer_kinds(Config *config, int layer_count, bool is_attention[
     json_object *kinds = find(config, "layer_types");
     int interval = (int)number(config, "full_attention_interval", 4);
     for (int layer = 0; layer < layer_count && layer < MAX_LAYERS; layer++) {
-        Text kind =
-            json_string((size_t)layer < json_item_count(kinds) ? json_object_array_get_idx(kinds, layer) : NULL);
+        Text kind = json_string(json_item(kinds, (size_t)layer));
         is_attention[layer] = kinds ? text_is(kind, "full_attention") : interval > 0 && (layer + 1) % interval == 0;
         if (kinds && !is_attention[layer] && !text_is(kind, "linear_attention"))
             refuse(config, "layer_types", "and each layer must be linear_attention or full_attention");

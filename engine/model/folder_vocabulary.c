@@ -32,16 +32,11 @@ static bool keep(Model *model, Text *texts, size_t count, Error *error) {
     return bytes != NULL;
 }
 
-static json_object *find(json_object *root, const char *pointer) {
-    json_object *found = NULL;
-    return json_pointer_get(root, pointer, &found) == 0 ? found : NULL;
-}
-
 // The family's folders name the class Qwen2Tokenizer, so transformers saves them again with that older pattern, which
 // lacks marks. The weights were trained with the family's, which is the one that Baton uses.
 static bool check_kind(json_object *tokenizer, Error *error) {
-    Text pattern = json_string(find(tokenizer, "/pre_tokenizer/pretokenizers/0/pattern/Regex"));
-    return (text_is(json_string(find(tokenizer, "/model/type")), "BPE") &&
+    Text pattern = json_string(json_at(tokenizer, "/pre_tokenizer/pretokenizers/0/pattern/Regex"));
+    return (text_is(json_string(json_at(tokenizer, "/model/type")), "BPE") &&
             (text_is(pattern, SPLIT_PATTERN("[\\p{L}\\p{M}]", "\\p{M}")) ||
              text_is(pattern, SPLIT_PATTERN("\\p{L}", "")))) ||
            error_set(error, ERROR_INVALID, TOKENIZER_FILE " is not BPE with the family's way to split text");
@@ -78,7 +73,7 @@ static bool read_tokens(Reading *reading, Error *error) {
     bool ok = reading->tokens && reading->types;
     for (size_t id = 0; ok && id < count; id++)
         reading->types[id] = TOKEN_UNUSED;
-    struct lh_entry *entry = json_first_member(find(reading->tokenizer, "/model/vocab"));
+    struct lh_entry *entry = json_first_member(json_at(reading->tokenizer, "/model/vocab"));
     for (; ok && entry; entry = entry->next)
         ok = set_token(reading, id_of(lh_entry_v(entry)), text_of_string(lh_entry_k(entry)), TOKEN_NORMAL, error);
     json_object *added = json_member(reading->tokenizer, "added_tokens");
@@ -107,7 +102,7 @@ static Text merge_at(json_object *merges, size_t index, Buffer *joined) {
 }
 
 static bool read_merges(Reading *reading, Error *error) {
-    json_object *list = find(reading->tokenizer, "/model/merges");
+    json_object *list = json_at(reading->tokenizer, "/model/merges");
     size_t count = json_item_count(list);
     if (count == 0)
         return error_set(error, ERROR_INVALID, TOKENIZER_FILE " has no merges");

@@ -181,10 +181,6 @@ void gguf_close(Gguf *gguf) {
     }
 }
 
-bool text_is(Text text, const char *string) {
-    return text.length == strlen(string) && memcmp(text.bytes, string, text.length) == 0;
-}
-
 const GgufValue *gguf_value(const Gguf *gguf, const char *key) {
     for (size_t i = 0; i < gguf->value_count; i++)
         if (text_is(gguf->values[i].key, key))

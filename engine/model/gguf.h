@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/error.h"
-#include "engine/model/vocabulary.h"
+#include "engine/text/text.h"
 
 typedef struct Gguf Gguf;
 
@@ -60,5 +60,3 @@ double gguf_number(const GgufValue *value, size_t index);
 
 // Fills `texts` with the value's `count` strings.
 void gguf_strings(const GgufValue *value, Text *texts);
-
-bool text_is(Text text, const char *string);

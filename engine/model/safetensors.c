@@ -26,7 +26,7 @@ struct Safetensors {
 
 // Negative unless it is a whole number that is not.
 static int64_t natural_at(json_object *array, size_t index) {
-    json_object *item = index < json_item_count(array) ? json_object_array_get_idx(array, index) : NULL;
+    json_object *item = json_item(array, index);
     return json_object_is_type(item, json_type_int) ? json_object_get_int64(item) : -1;
 }
 
@@ -48,7 +48,7 @@ static bool add_record(Safetensors *files, const char *name, json_object *descri
 
 static bool add_records(Safetensors *files, json_object *header, const uint8_t *data, size_t room, Error *error) {
     // MLX changes norms and convolutions when it saves, under the same names.
-    if (text_equals(json_string(json_member(json_member(header, "__metadata__"), "format")), TEXT("mlx")))
+    if (text_is(json_string(json_member(json_member(header, "__metadata__"), "format")), "mlx"))
         return error_set(error, ERROR_INVALID, "it was converted for MLX; use the original model, or a GGUF of it");
     json_object_object_foreach(header, name, description) {
         if (strcmp(name, "__metadata__") != 0 && !add_record(files, name, description, data, room, error))
@@ -132,8 +132,8 @@ bool safetensors_has(const Safetensors *files, const char *name) {
 
 static bool read_type(json_object *dtype, TensorType *type) {
     Text name = json_string(dtype);
-    *type = text_equals(name, TEXT("BF16")) ? TYPE_BF16 : text_equals(name, TEXT("F16")) ? TYPE_F16 : TYPE_F32;
-    return *type != TYPE_F32 || text_equals(name, TEXT("F32"));
+    *type = text_is(name, "BF16") ? TYPE_BF16 : text_is(name, "F16") ? TYPE_F16 : TYPE_F32;
+    return *type != TYPE_F32 || text_is(name, "F32");
 }
 
 static bool has_sizes(json_object *shape, const int *sizes, size_t count) {

@@ -1,5 +1,6 @@
 #include "engine/text/json.h"
 
+#include <json-c/json_pointer.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,6 +11,19 @@ json_object *json_member(json_object *object, const char *key) {
     json_object *member = NULL;
     json_object_object_get_ex(object, key, &member);
     return member;
+}
+
+json_object *json_at(json_object *root, const char *pointer) {
+    json_object *value = NULL;
+    return root && json_pointer_get(root, pointer, &value) == 0 ? value : NULL;
+}
+
+const char *json_text_at(json_object *root, const char *pointer) {
+    return json_string(json_at(root, pointer)).bytes;
+}
+
+json_object *json_item(json_object *array, size_t index) {
+    return index < json_item_count(array) ? json_object_array_get_idx(array, index) : NULL;
 }
 
 struct lh_entry *json_first_member(json_object *object) {

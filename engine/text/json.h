@@ -31,6 +31,9 @@ JsonType json_type_of(json_object *value);
 
 // These take any value, NULL included, and give nothing if it is of another type.
 json_object *json_member(json_object *object, const char *key);
+json_object *json_at(json_object *root, const char *pointer);     // such as "/choices/0/delta"
+const char *json_text_at(json_object *root, const char *pointer); // "" for nothing
+json_object *json_item(json_object *array, size_t index);
 struct lh_entry *json_first_member(json_object *object);
 bool json_is_false(json_object *boolean);
 size_t json_item_count(json_object *array);

@@ -37,6 +37,10 @@ static inline bool text_equals(Text a, Text b) {
     return a.length == b.length && text_starts_with(a, b);
 }
 
+static inline bool text_is(Text text, const char *string) {
+    return text_equals(text, text_of_string(string));
+}
+
 static inline bool text_ends_with(Text text, Text suffix) {
     return text.length >= suffix.length && text_equals(text_from(text, text.length - suffix.length), suffix);
 }

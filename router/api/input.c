@@ -121,10 +121,10 @@ static Text without_billing_header(Text text, ChatRole role) {
 
 // Anthropic's plain-text documents and search results. Returns false for a part of another kind.
 static bool append_source(const Field *part, Text type, ChatRole role, Buffer *text) {
-    bool is_document = text_equals(type, TEXT("document"));
+    bool is_document = text_is(type, "document");
     Field source = is_document ? field_need(part, "source") : *part;
     Text kind = field_text(field_get(&source, "type"));
-    bool is_plain = is_document && text_equals(kind, TEXT("text"));
+    bool is_plain = is_document && text_is(kind, "text");
     if (!is_plain && !text_equals(kind, is_document ? TEXT("content") : TEXT("search_result")))
         return false;
     Field content = field_need(&source, is_plain ? "data" : "content");
@@ -151,9 +151,8 @@ static bool append_source(const Field *part, Text type, ChatRole role, Buffer *t
 
 void input_append_part(const Field *part, ChatRole role, Buffer *text) {
     Text type = field_text(field_need(part, "type"));
-    bool is_refusal = text_equals(type, TEXT("refusal"));
-    if (is_refusal || text_equals(type, TEXT("text")) || text_equals(type, TEXT("input_text")) ||
-        text_equals(type, TEXT("output_text"))) {
+    bool is_refusal = text_is(type, "refusal");
+    if (is_refusal || text_is(type, "text") || text_is(type, "input_text") || text_is(type, "output_text")) {
         Text piece = field_text(field_need(part, is_refusal ? "refusal" : "text"));
         piece = text->size ? piece : without_billing_header(piece, role);
         text_append(text, piece);

@@ -13,13 +13,13 @@ static void read_assistant_blocks(const Field *blocks, Request *request) {
     for (int i = 0, count = field_count(*blocks, MAX_JSON_VALUES); i < count; i++) {
         Field block = field_at(blocks, i);
         Text type = field_text(field_get(&block, "type"));
-        if (text_equals(type, TEXT("thinking"))) {
+        if (text_is(type, "thinking")) {
             Text thinking = field_text(field_need(&block, "thinking"));
             text_append(&reasoning, thinking);
-        } else if (text_equals(type, TEXT("tool_use"))) {
+        } else if (text_is(type, "tool_use")) {
             input_add_call(field_get(&block, "id"), field_text(field_need(&block, "name")), field_get(&block, "input"),
                            request);
-        } else if (!text_equals(type, TEXT("redacted_thinking"))) {
+        } else if (!text_is(type, "redacted_thinking")) {
             input_append_part(&block, ROLE_ASSISTANT, &text);
         }
     }
@@ -36,7 +36,7 @@ static void read_user_blocks(const Field *blocks, Request *request) {
     Buffer text = {0};
     for (int i = 0, count = field_count(*blocks, MAX_JSON_VALUES); i < count; i++) {
         Field block = field_at(blocks, i);
-        if (text_equals(field_text(field_get(&block, "type")), TEXT("tool_result")))
+        if (text_is(field_text(field_get(&block, "type")), "tool_result"))
             input_add_result(field_get(&block, "tool_use_id"), field_get(&block, "content"), request);
         else
             input_append_part(&block, ROLE_USER, &text);

@@ -35,8 +35,8 @@ static json_object *custom_parameters(const Field *tool, Request *request) {
 // Tools that only OpenAI's servers could run, such as web_search, are left out: agents declare them unasked.
 static void read_tool(const Field *tool, const char *space, Request *request) {
     Text type = field_text(field_need(tool, "type"));
-    bool is_custom = text_equals(type, TEXT("custom"));
-    if (!is_custom && !text_equals(type, TEXT("function")))
+    bool is_custom = text_is(type, "custom");
+    if (!is_custom && !text_is(type, "function"))
         return;
     json_object *tools = json_member(request->protocol_data, "tools"), *known = json_object_new_object();
     const char *name = input_tool_name(field_need(tool, "name"));
@@ -62,7 +62,7 @@ static void read_tools(Field tools, Request *request) {
     }
     for (int i = 0; i < count && !request->fault.kind; i++) {
         Field group = field_at(&tools, i), members = field_get(&group, "tools");
-        if (!text_equals(field_text(field_get(&group, "type")), TEXT("namespace")))
+        if (!text_is(field_text(field_get(&group, "type")), "namespace"))
             continue;
         const char *space = input_tool_name(field_need(&group, "name"));
         for (int member = 0, size = field_count(members, MAX_TOOLS); member < size; member++) {
@@ -205,7 +205,7 @@ static void read_options(const Field *body, Request *request) {
         field_fail(field_get(body, "top_logprobs"), "is not supported here; use /v1/chat/completions");
     Field include = field_get(body, "include");
     for (int i = 0, count = field_count(include, MAX_TOOLS); i < count; i++)
-        if (text_equals(field_text(field_at(&include, i)), TEXT("message.output_text.logprobs")))
+        if (text_is(field_text(field_at(&include, i)), "message.output_text.logprobs"))
             field_fail(field_at(&include, i), "is not supported here; use /v1/chat/completions");
     Field elsewhere = field_either(body, "conversation", "prompt");
     if (elsewhere.value)

@@ -1,7 +1,9 @@
 #include "cli/hub.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fts.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "cli/download.h"
@@ -81,10 +83,8 @@ static char *snapshot_path(const Hub *hub, const char *path) {
     return string_format("%s/snapshots/%s%s%s", hub->folder, hub->commit, *path ? "/" : "", path);
 }
 
-static char *find_in_cache(Hub *hub) {
-    hub->commit = read_word(hub, hub->folder, "refs/main");
-    if (!hub->commit)
-        return NULL;
+static char *find_in_snapshot(Hub *hub, const char *commit) {
+    hub->commit = commit;
     char *roots[] = {owned_add(&hub->owned, snapshot_path(hub, "")), NULL};
     FTS *walk = fts_open(roots, FTS_LOGICAL, NULL);
     if (!walk)
@@ -100,6 +100,32 @@ static char *find_in_cache(Hub *hub) {
         path = NULL;
     hub->files.count = 0;
     return path ? snapshot_path(hub, path) : NULL;
+}
+
+static int64_t modified_ns(const struct stat *status) {
+    return (int64_t)status->st_mtim.tv_sec * 1000000000 + status->st_mtim.tv_nsec;
+}
+
+// Fetching another file of the repository may have moved `main` on since this one came, so older snapshots count too.
+static char *find_in_cache(Hub *hub) {
+    const char *main_commit = read_word(hub, hub->folder, "refs/main");
+    char *found = main_commit ? find_in_snapshot(hub, main_commit) : NULL;
+    DIR *snapshots =
+        main_commit && !found ? opendir(owned_add(&hub->owned, string_format("%s/snapshots", hub->folder))) : NULL;
+    if (!snapshots)
+        return found;
+    int64_t newest_ns = INT64_MIN;
+    for (struct dirent *entry; (entry = readdir(snapshots));) {
+        char *path = is_digest(entry->d_name) ? find_in_snapshot(hub, entry->d_name) : NULL;
+        struct stat link;
+        if (path && lstat(path, &link) == 0 && modified_ns(&link) > newest_ns) {
+            newest_ns = modified_ns(&link);
+            found = path;
+        }
+        owned_add(&hub->owned, path);
+    }
+    closedir(snapshots);
+    return found ? string_copy(found) : NULL;
 }
 
 static json_object *ask(Hub *hub, const char *what, const char *query, Error *error) {

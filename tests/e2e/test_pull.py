@@ -34,6 +34,15 @@ def test_only_pull_looks_for_a_newer_version(hub, pull):
     assert pull().read_bytes() == b"newer" == pull("--cached").read_bytes()
 
 
+def test_fetching_another_file_later_leaves_the_first_as_it_was(hub, pull):
+    pull()
+    hub.files["model.gguf"] = b"second"
+    second = pull()
+    hub.files |= {"model.gguf": b"third", "other.gguf": b"other"}
+    pull("--cached", file=":other.gguf")
+    assert pull("--cached", file=":model.gguf") == second and second.read_bytes() == b"second"
+
+
 @pytest.mark.parametrize(
     ("faults", "first_bytes"),
     [(["cut", "cut"], [0, 200_000, 300_000]), (["503"], [0, 0]), (["cut", "whole"], [0, 0])],

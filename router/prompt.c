@@ -170,7 +170,6 @@ static void prepare_raw(const Request *request, Prompt *prompt) {
 static bool check_length(Request *request, const Prompt *prompt) {
     if (prompt->tokens.count < request->offer.context)
         return true;
-    snprintf(request->fault.field, sizeof request->fault.field, request->is_chat ? "messages" : "prompt");
     request->fault.prompt_tokens = prompt->tokens.count;
     request->fault.context = request->offer.context;
     return fault_set(&request->fault, FAULT_CONTEXT,

@@ -2,6 +2,7 @@
 
 #include "router/id_array.h"
 #include "router/prompt.h"
+#include <stdio.h>
 
 void protocol_read(const Protocol *protocol, Text body, Request *request, Buffer *out) {
     json_object *with_ids = protocol->bulk_may_be_ids ? id_array_parse(body, protocol->bulk) : NULL;
@@ -18,6 +19,8 @@ void protocol_read(const Protocol *protocol, Text body, Request *request, Buffer
         protocol->read(&root, request);
         if (!request->fault.kind)
             prompt_prepare(request);
+        if (request->fault.kind == FAULT_CONTEXT)
+            snprintf(request->fault.field, sizeof request->fault.field, "%s", protocol->bulk);
     }
     request_drop_messages(request);
     if (protocol->bulk)

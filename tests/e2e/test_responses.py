@@ -174,6 +174,7 @@ def test_verify_finds_a_damaged_response_and_a_read_restores_it(cluster, tmp_pat
 
 def test_an_overlong_prompt_gets_the_code_that_agents_compact_on(router):
     request = {"input": "\x01" * 270_000}
-    assert router.request("POST", PATH, request).json()["error"]["code"] == "context_length_exceeded"
+    error = router.request("POST", PATH, request).json()["error"]
+    assert (error["code"], error["param"]) == ("context_length_exceeded", "input")
     last = list(Stream(router, PATH, request))[-1]
     assert (last["type"], last["response"]["error"]["code"]) == ("response.failed", "context_length_exceeded")

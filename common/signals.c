@@ -28,8 +28,11 @@ void signals_announce_ready(void) {
         return;
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     snprintf(address.sun_path, sizeof address.sun_path, "%s", path);
+    socklen_t size = (socklen_t)SUN_LEN(&address);
+    if (*path == '@') // an abstract socket
+        address.sun_path[0] = '\0';
     int sender = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-    sendto(sender, message, sizeof message - 1, MSG_DONTWAIT, (struct sockaddr *)&address, sizeof address);
+    sendto(sender, message, sizeof message - 1, MSG_DONTWAIT, (struct sockaddr *)&address, size);
     close(sender);
 }
 

@@ -1,11 +1,13 @@
 #include "common/thread.h"
 
+#include <math.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "common/log.h"
+#include "common/machine.h"
 
 pthread_t thread_start(const char *name, void *(*body)(void *), void *argument) {
     pthread_t thread;
@@ -22,5 +24,6 @@ pthread_t thread_start(const char *name, void *(*body)(void *), void *argument) 
 
 int thread_cpu_count(void) {
     cpu_set_t allowed;
-    return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
+    int count = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
+    return (int)fmin(count, ceil(machine_cpu_quota()));
 }

@@ -1,4 +1,5 @@
 // Opens, copies and closes models.
+#include "common/machine.h"
 #include "common/memory.h"
 #include "common/parallel.h"
 #include "common/thread.h"
@@ -8,7 +9,6 @@
 
 #include <stdlib.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 static Model *model_new(void) {
     Model *model = memory_zeroed(1, sizeof *model);
@@ -152,7 +152,7 @@ size_t model_bytes(const Model *model) {
 
 // The system would grant the memory, and kill the process for using it.
 bool model_check_room(const Model *model, const char *remedy, Error *error) {
-    size_t needed = model_bytes(model), machine = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
+    size_t needed = model_bytes(model), machine = machine_memory_bytes();
     return needed <= machine / 4 * 3 ||
            error_set(error, ERROR_LIMIT, "too little memory: the weights take %s of this machine's %s; %s",
                      units_size(needed).text, units_size(machine).text, remedy);

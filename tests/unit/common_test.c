@@ -1,6 +1,13 @@
+#include <math.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
 #include <utf8proc.h>
 
 #include "common/array.h"
+#include "common/files.h"
+#include "common/machine.h"
+#include "common/signals.h"
 #include "common/table.h"
 #include "common/text_file.h"
 #include "common/units.h"
@@ -96,4 +103,34 @@ TEST(a_file_that_is_not_text_is_refused) {
     CHECK_FAILS(text_file_read(path, 6, &text, &error), error, "larger than 6 B");
     CHECK_FAILS(text_file_read("tests", 100, &text, &error), error, "tests: Is a directory");
     CHECK(!text.data);
+}
+
+TEST(a_control_group_has_the_least_limit_of_those_above_it) {
+    Error error;
+    const char *inner = check_temporary_path("pod/container");
+    CHECK_OK(files_make_folders(inner, 0700, &error), error);
+    check_temporary_file("pod/container/cpu.max", "max 100000\n", 11);
+    check_temporary_file("pod/container/memory.max", "4096\n", 5);
+    check_temporary_file("pod/memory.max", "max\n", 4);
+    CHECK(isinf(machine_group_limit(inner, "cpu.max")));
+    check_temporary_file("pod/cpu.max", "250000 100000\n", 14);
+    check_temporary_file("cpu.max", "800000 100000\n", 14);
+    CHECK_NEAR(machine_group_limit(inner, "cpu.max"), 2.5, 0);
+    CHECK_NEAR(machine_group_limit(inner, "memory.max"), 4096, 0);
+}
+
+TEST(readiness_reaches_an_abstract_socket) {
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    snprintf(address.sun_path, sizeof address.sun_path, "@baton-test-%d", getpid());
+    setenv("NOTIFY_SOCKET", address.sun_path, true);
+    socklen_t size = (socklen_t)SUN_LEN(&address);
+    address.sun_path[0] = '\0';
+    int listener = socket(AF_UNIX, SOCK_DGRAM, 0);
+    CHECK(bind(listener, (struct sockaddr *)&address, size) == 0);
+    signals_announce_ready();
+    char notice[16] = "";
+    recv(listener, notice, sizeof notice - 1, MSG_DONTWAIT);
+    close(listener);
+    unsetenv("NOTIFY_SOCKET");
+    CHECK_STRING(notice, "READY=1");
 }

@@ -3,6 +3,7 @@
 
 #include "cli/admin.h"
 #include "cli/json_output.h"
+#include "common/progress.h"
 #include "statestore/client/members.h"
 
 enum { CACHE_TIMEOUT_MS = 10 * 60 * 1000, SHORT_KEY_DIGITS = 12, MIN_KEY_DIGITS = 6 };
@@ -71,5 +72,3 @@ typedef struct {
 
 KeyText cache_key_text(ProtobufCBinaryData key, int digits);
 const char *cache_tenant_text(const char *tenant);
-// Shows how far a long action is on standard error, once it has taken a second. Call it with done == total at the end.
-void cache_progress(const char *what, uint64_t done, uint64_t total);

@@ -2,10 +2,18 @@
 #include "cli/cache.h"
 #include "common/clock.h"
 #include "common/log.h"
+#include "common/pool.h"
 #include "statestore/archive.h"
 
-static void leave_out(const Store__Manifest *manifest, const Error *error) {
-    log_warn("leaving out %s: %s", cache_key_text(manifest->key, SHORT_KEY_DIGITS).text, error->message);
+#include <sys/param.h>
+
+// A store syncs its disk once for all the requests that wait, so small checkpoints go many at a time. A batch is kept
+// small in bytes: checkpoints in it may each send a piece that they share, and unfinished ones take up a store's room.
+enum { IMPORT_THREADS = 64, BATCH_CHECKPOINTS = 1024, BATCH_BYTES = 64 << 20, BATCH_SHARE = 16 };
+
+static void warn(Progress *progress, const char *what, const Store__Manifest *manifest, const Error *error) {
+    progress_clear(progress);
+    log_warn("%s %s: %s", what, cache_key_text(manifest->key, SHORT_KEY_DIGITS).text, error->message);
 }
 
 static bool report(const Cache *cache, const char *verb, size_t moved, size_t total, Error *error) {
@@ -26,6 +34,7 @@ bool cache_export(Cache *cache, Error *error) {
         cache_list(cache, &cache->filter, true, &listing, error) ? archive_create(cache->file, error) : NULL;
     bool ok = archive != NULL;
     size_t moved = 0, total = listing.entries.count;
+    Progress progress = progress_start("exporting", (int64_t)total);
     for (size_t i = 0; ok && i < total; i++) {
         const CacheEntry *entry = &listing.entries.items[i];
         bool is_added = false;
@@ -34,32 +43,73 @@ bool cache_export(Cache *cache, Error *error) {
         moved += is_added;
         ok = is_added || error->status != ERROR_SYSTEM;
         if (ok && !is_added)
-            leave_out(entry->manifest, error);
-        cache_progress("checkpoints exported", i + 1, total);
+            warn(&progress, "leaving out", entry->manifest, error);
+        progress_advance(&progress, 1, (int64_t)i + 1);
     }
+    progress_clear(&progress);
     ok = ok && archive_finish(archive, error) && report(cache, "Exported", moved, total, error);
     archive_close(archive);
     cache_listing_free(&listing);
     return ok;
 }
 
+typedef struct {
+    const Cache *cache;
+    Archive *archive;
+    Store__Manifest *manifest;
+    int copies;
+    Error error; // of a home that did not take it
+} Import;
+
+static void import_one(void *argument) {
+    Import *import = argument;
+    Store__Manifest *manifest = import->manifest;
+    manifest->created_ms = clock_wall_ms(); // so that an earlier removal does not apply to it
+    Roster homes = import->cache->roster;
+    int home_count = roster_rank(&homes, field_key(manifest->conversation), import->cache->settings->replicas);
+    for (int i = 0; i < home_count; i++)
+        import->copies += copy_checkpoint(homes.members[i], manifest, archive_piece, import->archive, &import->error);
+}
+
+// Returns how many checkpoints from `first` on make the next batch: at least one.
+static size_t batch_size(const Cache *cache, Archive *archive, size_t first) {
+    uint64_t limit = BATCH_BYTES, bytes = 0;
+    for (int i = 0; i < cache->roster.count; i++)
+        limit = MIN(limit, cache->roster.members[i]->capacity / BATCH_SHARE);
+    size_t count = 0, most = MIN(archive_count(archive) - first, BATCH_CHECKPOINTS);
+    while (count < most && (bytes += manifest_bytes(archive_manifest(archive, first + count))) <= limit)
+        count++;
+    return MAX(count, 1);
+}
+
 bool cache_import(Cache *cache, Error *error) {
     Archive *archive = archive_open(cache->file, error);
     if (!archive)
         return false;
-    size_t moved = 0, total = archive_count(archive);
-    for (size_t i = 0; i < total; i++) {
-        Store__Manifest *manifest = archive_manifest(archive, i);
-        manifest->created_ms = clock_wall_ms(); // so that an earlier removal does not apply to it
-        int home_count = roster_rank(&cache->roster, field_key(manifest->conversation), cache->settings->replicas);
-        bool is_stored = false;
-        for (int home = 0; home < home_count; home++)
-            is_stored |= copy_checkpoint(cache->roster.members[home], manifest, archive_piece, archive, error);
-        moved += is_stored;
-        if (!is_stored)
-            leave_out(manifest, error);
-        cache_progress("checkpoints imported", i + 1, total);
+    size_t moved = 0, lacking = 0, total = archive_count(archive);
+    Progress progress = progress_start("importing", (int64_t)total);
+    Pool *pool = pool_create("import", IMPORT_THREADS);
+    Import *batch = memory_alloc(BATCH_CHECKPOINTS, sizeof *batch);
+    for (size_t done = 0, count; done < total; done += count) {
+        count = batch_size(cache, archive, done);
+        for (size_t i = 0; i < count; i++) {
+            batch[i] = (Import){cache, archive, archive_manifest(archive, done + i)};
+            pool_submit(pool, import_one, &batch[i]);
+        }
+        pool_wait(pool);
+        for (const Import *import = batch; import < batch + count; import++) {
+            moved += import->copies > 0;
+            lacking += import->copies && import->error.status;
+            if (import->error.status)
+                warn(&progress, import->copies ? "too few copies of" : "leaving out", import->manifest, &import->error);
+        }
+        progress_advance(&progress, (int64_t)count, (int64_t)(done + count));
     }
+    progress_clear(&progress);
+    free(batch);
+    pool_destroy(pool);
     archive_close(archive);
-    return report(cache, "Imported", moved, total, error);
+    return report(cache, "Imported", moved, total, error) &&
+           (!lacking ||
+            error_set(error, ERROR_UNAVAILABLE, "%zu checkpoints have fewer copies than --replicas", lacking));
 }

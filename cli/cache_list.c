@@ -6,10 +6,13 @@
 #include <inttypes.h>
 
 static bool list_store(Member *member, Store__List request, CacheListing *listing, Error *error) {
+    Progress progress = progress_start("listing", UINT8_MAX + 1);
+    bool ok = true;
     for (bool has_more = true; has_more;) {
         RpcReply reply;
-        if (!member_ask(member, &store_list_method, &(RpcMessage){&request}, CACHE_TIMEOUT_MS, &reply, error))
-            return false;
+        ok = member_ask(member, &store_list_method, &(RpcMessage){&request}, CACHE_TIMEOUT_MS, &reply, error);
+        if (!ok)
+            break;
         array_push(&listing->pages, reply);
         const Store__Listing *page = reply.header;
         for (size_t i = 0; i < page->n_entries; i++) {
@@ -20,9 +23,11 @@ static bool list_store(Member *member, Store__List request, CacheListing *listin
         request.has_after = has_more = page->has_next;
         request.after = page->next;
         // Keys are hashes, so their first byte says how far the walk is.
-        cache_progress("percent listed", has_more && page->next.len ? page->next.data[0] * 100 / 256 : 100, 100);
+        if (page->next.len)
+            progress_advance(&progress, page->next.data[0] - progress.worked, page->next.data[0]);
     }
-    return true;
+    progress_clear(&progress);
+    return ok;
 }
 
 static int copy_order(const void *a, const void *b) {

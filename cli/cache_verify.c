@@ -13,25 +13,25 @@ static bool scrub(Member *member, Findings *findings, Error *error) {
     RpcReply reply;
     if (!member_ask(member, &store_stats_method, NULL, CACHE_TIMEOUT_MS, &reply, error))
         return false;
-    uint64_t expected = ((const Store__Stats *)reply.header)->pieces;
+    Progress progress = progress_start("checking", (int64_t)((const Store__Stats *)reply.header)->pieces);
     Store__Scrub request = STORE__SCRUB__INIT;
+    bool ok = true;
     for (bool has_more = true; has_more;) {
-        cache_progress("pieces checked", findings->pieces,
-                       expected > findings->pieces ? expected : findings->pieces + 1);
         RpcReply previous = reply; // the request points into it
-        bool ok = member_ask(member, &store_scrub_method, &(RpcMessage){&request}, CACHE_TIMEOUT_MS, &reply, error);
+        ok = member_ask(member, &store_scrub_method, &(RpcMessage){&request}, CACHE_TIMEOUT_MS, &reply, error);
         rpc_reply_free(&previous);
         if (!ok)
-            return false;
+            break;
         const Store__Scrubbed *page = reply.header;
         findings->pieces += page->pieces;
+        progress_advance(&progress, (int64_t)page->pieces, (int64_t)findings->pieces);
         buffer_append(&findings->bad_pieces, page->damaged.data, page->damaged.len);
         request.has_after = has_more = page->has_next;
         request.after = page->next;
     }
-    cache_progress("pieces checked", findings->pieces, findings->pieces);
+    progress_clear(&progress);
     rpc_reply_free(&reply);
-    return true;
+    return ok;
 }
 
 static bool audit(Member *member, bool repair, Findings *findings, Error *error) {
@@ -67,14 +67,16 @@ static bool restore(const Cache *cache, Member *member, Findings *findings, Erro
     }
     CacheListing listing = {0};
     bool ok = !count || cache_list(cache, &filter, true, &listing, error);
+    Progress progress = progress_start("restoring", (int64_t)listing.entries.count);
     for (size_t i = 0; ok && i < listing.entries.count; i++) {
         const CacheEntry *entry = &listing.entries.items[i];
         bool is_copied = false;
         for (const CacheCopy *copy = entry->copies; !is_copied && copy < entry->copies + entry->copy_count; copy++)
             is_copied = copy_checkpoint(member, copy->manifest, member_piece, copy->holder, &(Error){0});
         findings->restored += is_copied;
-        cache_progress("checkpoints restored", i + 1, listing.entries.count);
+        progress_advance(&progress, 1, (int64_t)i + 1);
     }
+    progress_clear(&progress);
     cache_listing_free(&listing);
     free(filter.keys);
     free(texts);

@@ -130,7 +130,7 @@ static bool complete(Partial *partial, Error *error) {
         return false;
     log_info("downloading %s (%s%s)", download->label, units_size((uint64_t)download->size).text,
              partial->size ? ", resumed" : "");
-    partial->progress = progress_start("downloading", download->size);
+    partial->progress = progress_start_bytes("downloading", download->size);
     if (!fetch_rest(partial, error))
         return false;
     if (digest_matches(partial))

@@ -16,7 +16,7 @@ bool archive_finish(Archive *archive, Error *error);
 Archive *archive_open(const char *path, Error *error);
 size_t archive_count(const Archive *archive);
 Store__Manifest *archive_manifest(Archive *archive, size_t index);
-// A source whose context is an opened Archive.
+// A source whose context is an opened Archive. Any thread may call it.
 PieceSource archive_piece;
 
 // Takes NULL.

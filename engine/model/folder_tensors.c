@@ -129,7 +129,7 @@ static bool check_all_taken(const Search *search, Error *error) {
 static bool convert_all(const Search *search, Conversion *job, Error *error) {
     Model *model = search->model;
     Parallel *parallel = parallel_create(thread_cpu_count());
-    Progress progress = progress_start("converting the weights", (int64_t)model_bytes(model));
+    Progress progress = progress_start_bytes("converting the weights", (int64_t)model_bytes(model));
     bool ok = true;
     for (int i = 0; ok && i < model->storage->entry_count; i++) {
         const TensorEntry *entry = &model->storage->entries[i];

@@ -78,9 +78,17 @@ static void apply_uses(Txn *txn, void *context) {
             apply_use(txn, &batch->items[i], clock_wall_ms());
 }
 
-static bool has_job(const Jobs *batch, void (*apply)(Txn *, Job *, int64_t)) {
+static bool has_use(const Jobs *batch) {
     for (size_t i = 0; i < batch->count; i++)
-        if (batch->items[i].apply == apply)
+        if (batch->items[i].apply == apply_use)
+            return true;
+    return false;
+}
+
+// A commit that only learns which pieces to send promises nothing, and need not wait for the disk.
+static bool stores_checkpoint(const Jobs *batch) {
+    for (size_t i = 0; i < batch->count; i++)
+        if (batch->items[i].apply == apply_commit && !batch->items[i].missing.count)
             return true;
     return false;
 }
@@ -96,14 +104,14 @@ static bool check_disk(const Writer *writer, uint64_t bytes, Error *error) {
 }
 
 // Freed pages can be used only two transactions later, and may be scattered, so a write can find the file full
-// although the bytes fit. The first retry only lets a transaction pass; later ones evict ever more.
+// although the bytes fit. The first retry evicts one entry, so that a transaction passes; later ones evict ever more.
 static bool write_batch(Writer *writer, Jobs *batch, uint64_t bytes, Error *error) {
     for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
         uint64_t extra = attempt < 2 ? (uint64_t)attempt : (bytes + writer->capacity / 1024) << (attempt - 2);
         if (!upkeep_make_room(writer->directory->checkpoints, bytes, extra, error) || !check_disk(writer, bytes, error))
             return false;
         if (database_write(writer->directory->checkpoints, apply_all, batch, false, error))
-            return !has_job(batch, apply_commit) || database_sync(writer->directory->checkpoints, error);
+            return !stores_checkpoint(batch) || database_sync(writer->directory->checkpoints, error);
         if (error->status != ERROR_LIMIT)
             return false;
     }
@@ -141,7 +149,7 @@ static void flush(void *argument) {
     uint64_t bytes = take_batch(writer, &batch);
     Error error;
     bool ok = !batch.count || write_batch(writer, &batch, bytes, &error);
-    if (!ok && has_job(&batch, apply_use)) // or what is in use would expire while the disk is full
+    if (!ok && has_use(&batch)) // or what is in use would expire while the disk is full
         database_write(writer->directory->checkpoints, apply_uses, &batch, false, &(Error){0});
     if (!ok && clock_now_ms() >= writer->next_warning_ms) {
         log_warn("refusing writes: %s", error.message);

@@ -118,6 +118,15 @@ def test_an_export_moves_to_other_stores_and_a_cut_one_is_refused(cluster, direc
     assert "not a file of" in cluster.run("cache", "import", directory / "FORMAT", *places, status=1).stderr
 
 
+def test_an_import_that_a_home_refuses_says_so(cluster, directory, tmp_path):
+    file, all_keys = tmp_path / "all.baton", keys(cluster, "--dir", directory)
+    cache(cluster, "export", file, "--dir", directory)
+    places = ["--store", cluster.store().url, "--store", cluster.store("--capacity", "1M").url]
+    result = cluster.run("cache", "import", file, *places, status=1)
+    assert "fewer copies than --replicas" in result.stderr and "--capacity" in result.stderr
+    assert keys(cluster, *places[:2]) == all_keys
+
+
 def test_an_export_of_the_first_release_still_imports(cluster, tmp_path):
     cache(cluster, "import", ROOT / "tests/formats/export-1.baton", "--dir", tmp_path / "new")
     entries = cache(cluster, "ls", "--dir", tmp_path / "new", "--sort", "tokens")

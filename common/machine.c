@@ -1,6 +1,7 @@
 #include "common/machine.h"
 
 #include <math.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -41,8 +42,16 @@ static double own_limit(const char *file) {
     return limit;
 }
 
+static double cpu_quota;
+
+static void read_cpu_quota(void) {
+    cpu_quota = own_limit("cpu.max");
+}
+
 double machine_cpu_quota(void) {
-    return own_limit("cpu.max");
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, read_cpu_quota);
+    return cpu_quota;
 }
 
 size_t machine_memory_bytes(void) {

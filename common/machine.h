@@ -3,7 +3,7 @@
 
 #include <stddef.h>
 
-// In processors; infinite without a quota.
+// In processors; infinite without a quota. It is read once, since buffers are sized by it.
 double machine_cpu_quota(void);
 size_t machine_memory_bytes(void);
 

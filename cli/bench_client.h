@@ -1,5 +1,9 @@
 // Sends streamed requests to an OpenAI endpoint, each on a connection of its own and all from one event loop, and notes
 // when their tokens arrive. Times are those of clock_seconds().
+//
+// It does not use libcurl, as cli/http.h does. Unless set up in a way that needs 7.87, that reads the trusted
+// certificates again for each HTTPS connection, which would count towards every first token and stall the other
+// streams.
 #pragma once
 
 #include "cli/bench_body.h"

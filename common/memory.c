@@ -4,8 +4,6 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { CACHE_LINE = 64 };
-
 static _Noreturn void out_of_memory(void) {
     fputs("baton: out of memory\n", stderr);
     abort();
@@ -30,13 +28,6 @@ void *memory_alloc(size_t count, size_t size) {
 
 void *memory_zeroed(size_t count, size_t size) {
     return checked(calloc(1, byte_count(count, size)));
-}
-
-void *memory_aligned(size_t count, size_t size) {
-    void *block = NULL;
-    if (posix_memalign(&block, CACHE_LINE, byte_count(count, size)) != 0)
-        out_of_memory();
-    return block;
 }
 
 void *memory_resize(void *block, size_t count, size_t size) {

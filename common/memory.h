@@ -8,9 +8,8 @@
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 #define MEMORY_RESULT __attribute__((returns_nonnull, warn_unused_result))
 
-void *memory_alloc(size_t count, size_t size) MEMORY_RESULT;   // uninitialised
-void *memory_zeroed(size_t count, size_t size) MEMORY_RESULT;  // like calloc
-void *memory_aligned(size_t count, size_t size) MEMORY_RESULT; // uninitialised, on a 64-byte boundary
+void *memory_alloc(size_t count, size_t size) MEMORY_RESULT;  // uninitialised
+void *memory_zeroed(size_t count, size_t size) MEMORY_RESULT; // like calloc
 void *memory_resize(void *block, size_t count, size_t size) MEMORY_RESULT;
 void *memory_copy(const void *source, size_t count, size_t size) MEMORY_RESULT;
 

@@ -9,7 +9,8 @@
 
 // A store syncs its disk once for all the requests that wait, so small checkpoints go many at a time. A batch is kept
 // small in bytes: checkpoints in it may each send a piece that they share, and unfinished ones take up a store's room.
-enum { IMPORT_THREADS = 64, BATCH_CHECKPOINTS = 1024, BATCH_BYTES = 64 << 20, BATCH_SHARE = 16 };
+// With the further senders of its larger checkpoints, it has fewer than the 64 calls in flight that a store allows.
+enum { IMPORT_THREADS = 56, BATCH_CHECKPOINTS = 1024, BATCH_BYTES = 64 << 20, BATCH_SHARE = 16 };
 
 static void warn(Progress *progress, const char *what, const Store__Manifest *manifest, const Error *error) {
     progress_clear(progress);

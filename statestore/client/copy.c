@@ -2,7 +2,12 @@
 
 #include "common/memory.h"
 #include "common/units.h"
+#include "statestore/client/crew.h"
 #include "statestore/codec.h"
+
+#include <sys/param.h>
+
+enum { MAX_SENDERS = 8, BYTES_FOR_A_SENDER = 8 << 20 };
 
 void *member_piece(void *member, const Digest *digest, size_t *size, Error *error) {
     Store__Name name = name_message(digest);
@@ -24,13 +29,34 @@ void *checked_piece(PieceSource *source, void *context, const Digest *digest, si
     return NULL;
 }
 
-static bool copy_piece(Member *to, const Digest *digest, PieceSource *source, void *context, Error *error) {
+typedef struct {
+    Member *to;
+    const Store__Manifest *manifest;
+    PieceSource *source;
+    void *context;
+    const Store__Missing *missing;
+} Copy;
+
+static bool copy_piece(void *context, int index, void *buffer, Error *error) {
+    (void)buffer;
+    const Copy *copy = context;
+    int piece = (int)(copy->missing->pieces[index] % (uint32_t)manifest_pieces(copy->manifest));
+    const Digest *digest = manifest_digest(copy->manifest, piece);
     Store__Name name = name_message(digest);
     size_t size = 0;
-    void *encoded = checked_piece(source, context, digest, &size, error);
-    bool ok = encoded && member_ask(to, &store_put_piece_method, &(RpcMessage){&name, encoded, size},
+    void *encoded = checked_piece(copy->source, copy->context, digest, &size, error);
+    bool ok = encoded && member_ask(copy->to, &store_put_piece_method, &(RpcMessage){&name, encoded, size},
                                     TRANSFER_TIMEOUT_MS, NULL, error);
     free(encoded);
+    return ok;
+}
+
+// A store syncs its disk once for all the pieces that wait, so those of a large checkpoint go several at a time.
+static bool copy_pieces(Copy *copy, Error *error) {
+    int senders = (int)MIN(MAX(manifest_bytes(copy->manifest) / BYTES_FOR_A_SENDER, 1), MAX_SENDERS);
+    Crew *crew = crew_create("store-copy", senders, NULL, 0);
+    bool ok = crew_run(crew, (int)copy->missing->n_pieces, copy_piece, copy, error);
+    crew_destroy(crew);
     return ok;
 }
 
@@ -51,9 +77,8 @@ bool copy_checkpoint(Member *to, const Store__Manifest *manifest, PieceSource *s
         if (!member_ask(to, &store_commit_method, &(RpcMessage){&commit}, TRANSFER_TIMEOUT_MS, &reply, error))
             return false;
         const Store__Missing *missing = reply.header;
-        bool ok = true, is_stored = missing->n_pieces == 0;
-        for (size_t i = 0; ok && i < missing->n_pieces && missing->pieces[i] < (uint32_t)manifest_pieces(manifest); i++)
-            ok = copy_piece(to, manifest_digest(manifest, (int)missing->pieces[i]), source, context, error);
+        bool is_stored = missing->n_pieces == 0;
+        bool ok = is_stored || copy_pieces(&(Copy){to, manifest, source, context, missing}, error);
         rpc_reply_free(&reply);
         if (!ok || is_stored)
             return ok;

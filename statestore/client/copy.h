@@ -3,7 +3,7 @@
 
 #include "statestore/client/members.h"
 
-// Returns the encoded piece, unchecked, for the caller to free.
+// Returns the encoded piece, unchecked, for the caller to free. Several threads may call it at once.
 typedef void *PieceSource(void *context, const Digest *digest, size_t *size, Error *error);
 
 // A source whose context is a Member.

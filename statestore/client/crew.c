@@ -27,7 +27,7 @@ Crew *crew_create(const char *name, int worker_count, void *buffers, size_t buff
     Crew *crew = memory_alloc(1, sizeof *crew + (size_t)worker_count * sizeof(void *));
     *crew = (Crew){pool_create(name, worker_count), worker_count, PTHREAD_MUTEX_INITIALIZER, worker_count};
     for (int i = 0; i < worker_count; i++)
-        crew->spares[i] = (char *)buffers + (size_t)i * buffer_bytes;
+        crew->spares[i] = buffers ? (char *)buffers + (size_t)i * buffer_bytes : NULL;
     return crew;
 }
 

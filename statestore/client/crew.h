@@ -8,7 +8,7 @@
 typedef struct Crew Crew;
 typedef bool CrewWork(void *context, int index, void *buffer, Error *error);
 
-// `buffers` has buffer_bytes for each worker.
+// `buffers` has buffer_bytes for each worker, or is NULL for work that needs none.
 Crew *crew_create(const char *name, int worker_count, void *buffers, size_t buffer_bytes);
 // Takes NULL.
 void crew_destroy(Crew *crew);

@@ -42,6 +42,19 @@ TEST(two_replicas_survive_one_loss_after_another) {
     bench_close(&bench);
 }
 
+TEST(a_checkpoint_of_many_pieces_is_repaired_whole) {
+    enum { LARGE_STATE = 33 << 20 };
+    bench_open(&bench, 1, 4 * (uint64_t)LARGE_STATE, LARGE_STATE, TOKEN);
+    put_all("", 1);
+    bench_start(&bench, 1);
+    bench_connect(&bench, 2);
+    CHECK_EQUAL(resume_all("", 1), 1);
+    bench_await_checkpoints(&bench, 2);
+    bench_stop(&bench, 0);
+    CHECK_EQUAL(resume_all("", 1), 1);
+    bench_close(&bench);
+}
+
 static uint64_t store_id(int store) {
     RpcReply reply;
     Error error;

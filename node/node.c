@@ -2,6 +2,7 @@
 
 #include "common/clock.h"
 #include "common/log.h"
+#include "common/machine.h"
 #include "common/signals.h"
 #include "common/thread.h"
 #include "common/units.h"
@@ -175,7 +176,7 @@ static int page_count(const Node *node) {
     const EnginePlan *plan = engine_plan(node->engine);
     size_t page_bytes = plan->token_bytes * BLOCK_TOKENS, bytes = (size_t)MAX(node->options->cache_ram, 0);
     if (node->options->cache_ram < 0 && node->is_gpu) {
-        size_t share = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE) / 4 / (size_t)engine_gpu_count();
+        size_t share = machine_memory_bytes() / 4 / (size_t)engine_gpu_count();
         bytes = MIN(MIN(share, GREATEST_DEFAULT_RAM), plan->total_bytes - plan->weight_bytes - plan->scratch_bytes);
     }
     return node->options->no_state_cache ? 0 : (int)MIN(bytes / page_bytes, INT32_MAX);

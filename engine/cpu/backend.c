@@ -1,4 +1,5 @@
 // The CPU back end's memory and its entry points. A step runs inside submit.
+#include "common/machine.h"
 #include "common/memory.h"
 #include "common/thread.h"
 #include "engine/cpu/cpu.h"
@@ -7,7 +8,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 enum { MAX_DEFAULT_THREADS = 32, CHECKPOINT_STATES = 64, LEAST_DEFAULT_TOKENS = 1 << 17, CACHE_LINE = 64 };
 
@@ -21,7 +21,7 @@ static bool cpu_needs(const Model *model, const EngineOptions *options, const En
     (void)model;
     (void)options;
     (void)error;
-    size_t quarter = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE) / 4;
+    size_t quarter = machine_memory_bytes() / 4;
     size_t ample = (size_t)(2 * plan->slots + CHECKPOINT_STATES) * plan->state_bytes +
                    larger(2 * (size_t)plan->context, LEAST_DEFAULT_TOKENS) * plan->token_bytes;
     *needs = (BackendNeeds){.memory = ample < quarter ? ample : quarter};

@@ -1,5 +1,5 @@
 // Regular expressions as rules: ECMAScript's, without back-references, and with no look-around but look-ahead at the
-// start.
+// start or in a last group. docs/structured-output.md has the exact rules.
 #pragma once
 
 #include "engine/text/grammar/program.h"

@@ -1,19 +1,13 @@
 #include "engine/plan.h"
 
+#include <sys/param.h>
+
 enum {
     MAX_STEP_TOKENS = 1 << 16,
     SPARE_STATES = MAX_CAPTURES,
     STATE_PERCENT = 35, // of what the weights and the scratch leave
     LEAST_DEFAULT_CONTEXT = 2048,
 };
-
-static size_t smaller(size_t a, size_t b) {
-    return a < b ? a : b;
-}
-
-static size_t larger(size_t a, size_t b) {
-    return a > b ? a : b;
-}
 
 static size_t minus(size_t a, size_t b) {
     return a > b ? a - b : 0;
@@ -70,7 +64,7 @@ static bool shrink(const EngineOptions *options, size_t room, EnginePlan *plan) 
         return false;
     if (!options->context && plan->context > LEAST_DEFAULT_CONTEXT) {
         size_t blocks = minus(room, states) / (BLOCK_TOKENS * plan->token_bytes);
-        plan->context = (int)larger(minus(blocks, 1) * BLOCK_TOKENS, LEAST_DEFAULT_CONTEXT);
+        plan->context = (int)MAX(minus(blocks, 1) * BLOCK_TOKENS, LEAST_DEFAULT_CONTEXT);
         return true;
     }
     plan->slots /= may_drop_slots ? 2 : 1;
@@ -91,9 +85,9 @@ static bool refuse(const EnginePlan *plan, size_t memory, Error *error) {
 
 static void divide(size_t room, EnginePlan *plan) {
     size_t block_bytes = BLOCK_TOKENS * plan->token_bytes;
-    size_t share = smaller(room / 100 * STATE_PERCENT, room - least_kv_bytes(plan));
-    size_t states = smaller(larger(share, least_state_bytes(plan)) / plan->state_bytes, MAX_STATES);
-    size_t kv = smaller(room - states * plan->state_bytes, larger(MAX_BLOCKS * block_bytes, least_kv_bytes(plan)));
+    size_t share = MIN(room / 100 * STATE_PERCENT, room - least_kv_bytes(plan));
+    size_t states = MIN(MAX(share, least_state_bytes(plan)) / plan->state_bytes, MAX_STATES);
+    size_t kv = MIN(room - states * plan->state_bytes, MAX(MAX_BLOCKS * block_bytes, least_kv_bytes(plan)));
     plan->state_count = (int)states;
     plan->block_count = (int)(kv / block_bytes);
     plan->total_bytes =
@@ -105,12 +99,12 @@ bool plan_memory(const Backend *backend, const Model *model, const EngineOptions
     if (!check_options(model, options, error))
         return false;
     int step_tokens = options->step_tokens ? options->step_tokens
-                                           : (int)larger((size_t)backend->default_step_tokens, (size_t)options->slots);
+                                           : (int)MAX((size_t)backend->default_step_tokens, (size_t)options->slots);
     int drafts = model->has_mtp ? options->drafts : 0;
     *plan = (EnginePlan){
         .kv_type = options->kv_type,
         .context = options->context ? options->context : model->shape.context,
-        .slots = options->slots ? options->slots : (int)smaller((size_t)backend->default_slots, (size_t)step_tokens),
+        .slots = options->slots ? options->slots : (int)MIN((size_t)backend->default_slots, (size_t)step_tokens),
         .step_tokens = step_tokens,
         .drafts = drafts,
         .state_bytes = state_bytes(&model->shape, drafts > 0),

@@ -60,7 +60,7 @@ static Miss explain(const Record *record, Request *request) {
     if (!record)
         return stores;
     Sequence *sequence = &request->sequence;
-    if (record->header <= sequence->count && key_start(sequence_key(sequence, record->header)) == record->header_key) {
+    if (record->header <= sequence->count && key_short(sequence_key(sequence, record->header)) == record->header_key) {
         if (request->cached_tokens < record->header)
             return stores.reason == NODE__MISS__REASON__STORE_UNREACHABLE ? stores
                                                                           : (Miss){NODE__MISS__REASON__EVICTED};
@@ -87,14 +87,14 @@ static Record *record_for(History *history, uint64_t conversation) {
 
 Miss history_explain(History *history, Request *request) {
     const Origin *origin = request->sequence.origin;
-    uint64_t conversation = key_start(origin->conversation) ^ key_start(origin->root);
+    uint64_t conversation = key_short(origin->conversation) ^ key_short(origin->root);
     Record *record = record_for(history, conversation);
     Miss miss = explain(record->conversation == conversation ? record : NULL, request);
     free(record->message_keys);
     *record = (Record){
         .conversation = conversation,
         .header = request->header,
-        .header_key = key_start(sequence_key(&request->sequence, request->header)),
+        .header_key = key_short(sequence_key(&request->sequence, request->header)),
         .message_keys = memory_copy(request->message_keys, (size_t)origin->message_count, sizeof(uint64_t)),
         .message_count = origin->message_count,
     };

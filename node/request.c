@@ -111,7 +111,7 @@ static void read_marks(Request *request, const Node__Generate *message) {
             continue;
         origin->message_ends[count] = position;
         origin->message_numbers[count] = (int32_t)mark->message;
-        request->message_keys[count] = key_start(sequence_key(&request->sequence, position));
+        request->message_keys[count] = key_short(sequence_key(&request->sequence, position));
         origin->message_count++;
     }
 }

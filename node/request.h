@@ -51,7 +51,7 @@ typedef struct Request {
     bool wants_logprobs;
     Constraint *constraint;         // or NULL
     int system_end, anchor, header; // positions, or 0: the SYSTEM, QUERY and REPLY marks
-    uint64_t *message_keys;         // the start of the key at each of the origin's message ends
+    uint64_t *message_keys;         // the short key at each of the origin's message ends
 
     Phase phase;
     Outcome outcome;
@@ -103,9 +103,3 @@ typedef struct {
 Request *request_create(const Node__Generate *message, const RequestLimits *limits, double now, Error *error);
 // It must hold nothing of the cache's.
 void request_destroy(Request *request);
-
-static inline uint64_t key_start(Key key) {
-    uint64_t start;
-    memcpy(&start, key.bytes, sizeof start);
-    return start;
-}

@@ -66,9 +66,9 @@ static inline int key_order(const void *a, const void *b) {
 }
 
 // Eight bytes of it, for where a rare collision does no harm.
-static inline uint64_t key_short(const Key *key) {
+static inline uint64_t key_short(Key key) {
     uint64_t value;
-    memcpy(&value, key->bytes, sizeof value);
+    memcpy(&value, key.bytes, sizeof value);
     return value;
 }
 

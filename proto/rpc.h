@@ -98,7 +98,6 @@ typedef void RpcDone(void *context, RpcReply *reply, const Error *error);
 RpcClient *rpc_client_open(const RpcClientOptions *options, Error *error);
 // Fails the calls in flight and waits for their completions, so not from one. Calls that those start fail at once.
 void rpc_client_close(RpcClient *client);
-const char *rpc_client_url(const RpcClient *client);
 bool rpc_client_connected(RpcClient *client);
 // Drops the connections, which fails the calls in flight, and dials again: for a peer that has gone silent.
 void rpc_client_reconnect(RpcClient *client);

@@ -311,10 +311,6 @@ void rpc_client_close(RpcClient *client) {
     free(client);
 }
 
-const char *rpc_client_url(const RpcClient *client) {
-    return client->url.text;
-}
-
 bool rpc_client_connected(RpcClient *client) {
     pthread_mutex_lock(&client->lock);
     bool connected = client->pipe_count > 0;

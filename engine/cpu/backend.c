@@ -8,12 +8,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/param.h>
 
 enum { MAX_DEFAULT_THREADS = 32, CHECKPOINT_STATES = 64, LEAST_DEFAULT_TOKENS = 1 << 17, CACHE_LINE = 64 };
-
-static size_t larger(size_t a, size_t b) {
-    return a > b ? a : b;
-}
 
 // Room for two long conversations and some checkpoints, within a quarter of the machine.
 static bool cpu_needs(const Model *model, const EngineOptions *options, const EnginePlan *plan, BackendNeeds *needs,
@@ -23,7 +20,7 @@ static bool cpu_needs(const Model *model, const EngineOptions *options, const En
     (void)error;
     size_t quarter = machine_memory_bytes() / 4;
     size_t ample = (size_t)(2 * plan->slots + CHECKPOINT_STATES) * plan->state_bytes +
-                   larger(2 * (size_t)plan->context, LEAST_DEFAULT_TOKENS) * plan->token_bytes;
+                   MAX(2 * (size_t)plan->context, LEAST_DEFAULT_TOKENS) * plan->token_bytes;
     *needs = (BackendNeeds){.memory = ample < quarter ? ample : quarter};
     return true;
 }
@@ -40,10 +37,9 @@ static void divide_work(Cpu *cpu) {
     size_t slots = (size_t)cpu->engine.plan.slots, rows = (size_t)cpu->engine.plan.step_tokens;
     size_t width = (size_t)shape->width, used = (size_t)shape->experts_used,
            vocabulary = (size_t)shape->vocabulary_size;
-    size_t projection = larger((size_t)gdn_projection_width(shape), (size_t)attention_projection_width(shape));
-    size_t hidden = larger((size_t)shape->shared_width, used * (size_t)shape->expert_width),
-           column = rows * sizeof(float);
-    cpu->scratch_floats = larger(SCRATCH_FLOATS, (2 * vocabulary / CACHE_LINE + 1) * CACHE_LINE);
+    size_t projection = MAX((size_t)gdn_projection_width(shape), (size_t)attention_projection_width(shape));
+    size_t hidden = MAX((size_t)shape->shared_width, used * (size_t)shape->expert_width), column = rows * sizeof(float);
+    cpu->scratch_floats = MAX(SCRATCH_FLOATS, (2 * vocabulary / CACHE_LINE + 1) * CACHE_LINE);
     size_t verified = slots * (MAX_DRAFTS + 1);
     cpu->work_bytes = 0;
     cpu->rows = take(cpu, rows, sizeof(Row));
@@ -60,7 +56,7 @@ static void divide_work(Cpu *cpu) {
     cpu->residual = take(cpu, width, column);
     cpu->normed = take(cpu, width, column);
     cpu->result = take(cpu, width, column);
-    cpu->projection = take(cpu, larger(projection, 2 * width), column);
+    cpu->projection = take(cpu, MAX(projection, 2 * width), column);
     cpu->prepared = take(cpu, projection, column);
     cpu->mixed = take(cpu, projection, column);
     cpu->router = take(cpu, (size_t)shape->expert_count + 1, column);

@@ -167,12 +167,10 @@ static void describe(Put *put, const StoreSequence *sequence, const StoreFound *
     put->base_key = chain.bases[sequence->token_count / KEY_BLOCK_TOKENS];
     manifest->lineage = put->lineage;
     for (int i = 0; i < ancestors->count; i++)
-        put->lineage[manifest->n_lineage++] = key_short(&ancestors->checkpoints[i].key);
+        put->lineage[manifest->n_lineage++] = key_short(ancestors->checkpoints[i].key);
     for (int i = sequence->mark_count - 1; i >= 0 && manifest->n_lineage < COUNT_OF(put->lineage); i--)
-        if (sequence->marks[i] > 0 && sequence->marks[i] < sequence->token_count) {
-            Key key = key_chain_at(&chain, sequence->tokens, sequence->marks[i]);
-            put->lineage[manifest->n_lineage++] = key_short(&key);
-        }
+        if (sequence->marks[i] > 0 && sequence->marks[i] < sequence->token_count)
+            put->lineage[manifest->n_lineage++] = key_short(key_chain_at(&chain, sequence->tokens, sequence->marks[i]));
     key_chain_free(&chain);
     manifest->key = key_field(&put->key);
     manifest->base_key = key_field(&put->base_key);

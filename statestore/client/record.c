@@ -9,8 +9,7 @@ static int usable_marks(const StoreSequence *sequence) {
 }
 
 static uint64_t text_key(KeyChain *chain, const StoreSequence *sequence, uint32_t position) {
-    Key key = key_chain_at(chain, sequence->tokens, (int)position);
-    return key_short(&key);
+    return key_short(key_chain_at(chain, sequence->tokens, (int)position));
 }
 
 void record_draft(RecordDraft *draft, const StoreSequence *sequence, const Key *root) {
@@ -27,7 +26,7 @@ void record_draft(RecordDraft *draft, const StoreSequence *sequence, const Key *
     }
     key_chain_free(&chain);
     draft->points[count].has_root = true;
-    draft->points[count].root = key_short(root);
+    draft->points[count].root = key_short(*root);
     store__record__init(&draft->record);
     draft->record.marks = draft->pointers;
     draft->record.n_marks = (size_t)count;
@@ -47,7 +46,7 @@ static StoreMiss explain_lost(const Store__Record *record, KeyChain *chain, cons
     for (size_t i = 0; i < record->n_checkpoints && miss != STORE_MISS_EVICTED; i++) {
         const Store__Record__Point *point = record->checkpoints[i];
         if (point->position > (uint32_t)position && lies_on(point, chain, sequence))
-            miss = point->root == key_short(root) ? STORE_MISS_EVICTED : STORE_MISS_OTHER_WEIGHTS;
+            miss = point->root == key_short(*root) ? STORE_MISS_EVICTED : STORE_MISS_OTHER_WEIGHTS;
     }
     return miss;
 }

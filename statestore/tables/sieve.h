@@ -14,9 +14,9 @@ typedef struct {
 } Sieve;
 
 static inline void sieve_add(Sieve *sieve, const Key *key) {
-    sieve->words[key_short(key) / 64 % SIEVE_WORDS] |= 1ULL << key_short(key) % 64;
+    sieve->words[key_short(*key) / 64 % SIEVE_WORDS] |= 1ULL << key_short(*key) % 64;
 }
 
 static inline bool sieve_may_have(const Sieve *sieve, const Key *key) {
-    return sieve->words[key_short(key) / 64 % SIEVE_WORDS] >> key_short(key) % 64 & 1;
+    return sieve->words[key_short(*key) / 64 % SIEVE_WORDS] >> key_short(*key) % 64 & 1;
 }

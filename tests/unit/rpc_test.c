@@ -112,9 +112,11 @@ TEST(held_calls_are_answered_later_or_fail_once) {
     await_count(&seen.replies, 100);
     rpc_server_stop(server);
     CHECK_FAILS(rpc_call(client, &echo, NULL, PATIENCE_MS, NULL, &error), error, "shutting down");
+    char url[URL_BYTES];
+    (void)snprintf(url, sizeof url, "%s", rpc_server_url(server));
     rpc_server_close(server);
     await_count(&seen.failures, HELD_MAX - 101);
-    CHECK_FAILS(rpc_call(client, &echo, NULL, 30, NULL, &error), error, rpc_client_url(client));
+    CHECK_FAILS(rpc_call(client, &echo, NULL, 30, NULL, &error), error, url);
     rpc_call_start(client, &echo, NULL, PATIENCE_MS, count_outcome, NULL);
     rpc_client_close(client);
     CHECK_EQUAL(seen.failures, HELD_MAX - 100);

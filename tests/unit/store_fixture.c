@@ -105,7 +105,7 @@ uint8_t *talk_bytes(const Talk *talk, const Piece *piece) {
     int end = piece->block * KEY_BLOCK_TOKENS + (left < KEY_BLOCK_TOKENS ? left : KEY_BLOCK_TOKENS);
     Key key =
         key_conversation(&(KeyOwner){0}, talk->tokens, piece->kind == PIECE_STATE ? talk->sequence.token_count : end);
-    uint64_t seed = key_short(&key) + piece->offset * 977 + piece->kind;
+    uint64_t seed = key_short(key) + piece->offset * 977 + piece->kind;
     uint64_t *words = memory_alloc(piece->size / 8 + 1, 8);
     for (size_t i = 0; i <= piece->size / 8; i++) // a float's top byte takes few values
         words[i] = check_random(&seed) & (piece->kind == PIECE_STATE ? 0x83ffffff83ffffff : UINT64_MAX);

@@ -2,6 +2,7 @@
 
 #include <math.h>
 #include <stdio.h>
+#include <sys/param.h>
 
 // A bound's whole digits, or its decimals, number at most 330. A double keeps 15 digits apart.
 enum { MAX_DIGITS = 400, SAFE_DIGITS = 15 };
@@ -72,10 +73,6 @@ static Label digits_from(const Builder *builder, int at, bool on_low, bool on_hi
     return program_either(grammar, more, at < builder->whole || is_under || is_over ? LABEL_FAIL : LABEL_RETURN);
 }
 
-static int larger(int a, int b) {
-    return a > b ? a : b;
-}
-
 // The magnitudes between two bounds, the low one being at least 0.
 static Label magnitudes(Builder *builder, Bound low, Bound high) {
     if (isinf(high.value))
@@ -87,9 +84,9 @@ static Label magnitudes(Builder *builder, Bound low, Bound high) {
     Label label = LABEL_FAIL;
     for (int whole = builder->low.whole; whole <= builder->high.whole; whole++) {
         bool on_low = whole == builder->low.whole, on_high = whole == builder->high.whole;
-        int most = larger(SAFE_DIGITS, larger(on_low ? builder->low.count : 0, on_high ? builder->high.count : 0));
+        int most = MAX(SAFE_DIGITS, MAX(on_low ? builder->low.count : 0, on_high ? builder->high.count : 0));
         builder->whole = whole;
-        builder->most = builder->has_fraction ? larger(most, whole) : whole;
+        builder->most = builder->has_fraction ? MAX(most, whole) : whole;
         Label digits = on_low || on_high ? digits_from(builder, 0, on_low, on_high)
                                          : program_range(builder->grammar, '1', '9', free_digits(builder, 1));
         label = program_either(builder->grammar, label, digits);

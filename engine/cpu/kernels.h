@@ -6,6 +6,7 @@
 
 enum {
     KV_TILE = 16,            // positions that attention takes at a time; divides BLOCK_TOKENS
+    PRODUCT_TOKENS = 96,     // the most in a call of multiply: their inputs stay in the second-level cache
     SCRATCH_FLOATS = 1 << 14 // for a thread's call of multiply or attend, or for a head's state
 };
 

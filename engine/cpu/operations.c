@@ -2,23 +2,35 @@
 #include "engine/cpu/cpu.h"
 
 #include <assert.h>
+#include <sys/param.h>
 
-// A task's inputs stay in the second-level cache while its rows pass. Too little work is not worth a thread.
-enum { TASK_TOKENS = 96, TASK_WEIGHTS = 1 << 17, LEAST_TASK_ROWS = 32, MAX_PROJECTIONS = 4 };
+// Too little work is not worth a thread. A task is slow to start, so they are as large as leaves each thread a few.
+enum {
+    LEAST_TASK_WEIGHTS = 1 << 17,
+    MOST_TASK_WEIGHTS = 1 << 21,
+    TASKS_A_THREAD = 4,
+    ROW_STEP = 32,
+    MAX_PROJECTIONS = 4
+};
 
 typedef struct {
     Cpu *cpu;
     const Product *products;
+    size_t task_weights;
     int ends[2 * MAX_EXPERTS]; // of each product's tasks
 } Multiplication;
 
-static int task_rows(const Product *product) {
-    int rows = TASK_WEIGHTS / product->columns / 16 * 16;
-    return rows > LEAST_TASK_ROWS ? rows : LEAST_TASK_ROWS;
+static size_t weights_of(const Product *product) {
+    return (size_t)product->rows * (size_t)product->columns;
 }
 
-static int row_tasks(const Product *product) {
-    return (product->rows + task_rows(product) - 1) / task_rows(product);
+static int task_rows(const Multiplication *job, const Product *product) {
+    int parts = (int)howmany(weights_of(product), job->task_weights);
+    return roundup(howmany(product->rows, parts), ROW_STEP);
+}
+
+static int row_tasks(const Multiplication *job, const Product *product) {
+    return howmany(product->rows, task_rows(job, product));
 }
 
 static void multiply_task(void *context, size_t task, int thread) {
@@ -27,21 +39,25 @@ static void multiply_task(void *context, size_t task, int thread) {
     while (job->ends[which] <= (int)task)
         which++;
     Product part = job->products[which];
-    int index = (int)task - (which > 0 ? job->ends[which - 1] : 0), rows = task_rows(&part);
-    int row = index % row_tasks(&part) * rows, token = index / row_tasks(&part) * TASK_TOKENS;
+    int index = (int)task - (which > 0 ? job->ends[which - 1] : 0), rows = task_rows(job, &part);
+    int row = index % row_tasks(job, &part) * rows, token = index / row_tasks(job, &part) * PRODUCT_TOKENS;
     part.weights += (size_t)row * quant_bytes(part.type, (size_t)part.columns);
     part.in += (size_t)token * part.in_stride;
     part.out += (size_t)token * part.out_stride + row;
     part.rows = part.rows - row < rows ? part.rows - row : rows;
-    part.count = part.count - token < TASK_TOKENS ? part.count - token : TASK_TOKENS;
+    part.count = part.count - token < PRODUCT_TOKENS ? part.count - token : PRODUCT_TOKENS;
     job->cpu->kernels->multiply(&part, cpu_scratch(job->cpu, thread));
 }
 
 void cpu_multiply(Cpu *cpu, const Product *products, int count) {
-    Multiplication job = {.cpu = cpu, .products = products};
+    size_t share = 0;
+    for (int i = 0; i < count; i++)
+        share += weights_of(&products[i]) * (size_t)howmany(products[i].count, PRODUCT_TOKENS);
+    share /= TASKS_A_THREAD * (size_t)parallel_thread_count(cpu->parallel);
+    Multiplication job = {cpu, products, MAX(LEAST_TASK_WEIGHTS, MIN(share, MOST_TASK_WEIGHTS))};
     int tasks = 0;
     for (int i = 0; i < count; i++) {
-        tasks += row_tasks(&products[i]) * ((products[i].count + TASK_TOKENS - 1) / TASK_TOKENS);
+        tasks += row_tasks(&job, &products[i]) * howmany(products[i].count, PRODUCT_TOKENS);
         job.ends[i] = tasks;
     }
     parallel_for(cpu->parallel, (size_t)tasks, multiply_task, &job);

@@ -7,7 +7,7 @@
 
 #include <stdio.h>
 
-static float scratch[SCRATCH_FLOATS];
+static _Alignas(64) float scratch[SCRATCH_FLOATS];
 
 static void for_each_set(void (*check)(const Kernels *kernels)) {
     for (const Kernels *const *set = cpu_kernel_sets; *set; set++)
@@ -78,13 +78,95 @@ static void check_products(const Kernels *kernels, TensorType type) {
     free(weights);
 }
 
-static void check_all_products(const Kernels *kernels) {
-#define CHECK_PRODUCTS(name, ...) check_products(kernels, TYPE_##name);
-    FOR_EACH_TENSOR_TYPE(CHECK_PRODUCTS)
+static void for_each_product(void (*check)(const Kernels *kernels, TensorType type)) {
+#define LIST_TYPE(name, ...) TYPE_##name,
+    static const TensorType types[] = {FOR_EACH_TENSOR_TYPE(LIST_TYPE)};
+    for (const Kernels *const *set = cpu_kernel_sets; *set; set++)
+        for (size_t i = 0; i < COUNT_OF(types) && (*set)->is_supported(); i++)
+            check(*set, types[i]);
 }
 
 TEST(products_are_exact_in_the_weights_and_the_same_in_a_batch) {
-    for_each_set(check_all_products);
+    for_each_product(check_products);
+}
+
+static void check_batch_sizes(const Kernels *kernels, TensorType type) {
+    enum { ROWS = 21, COLUMNS = 2304 };
+    float *decoded = memory_alloc((size_t)ROWS * COLUMNS, sizeof(float)),
+          *in = normals((size_t)PRODUCT_TOKENS * COLUMNS, 2, 1);
+    uint8_t *weights = random_weights(type, (size_t)ROWS * COLUMNS, decoded);
+    float all[PRODUCT_TOKENS][ROWS], some[PRODUCT_TOKENS][ROWS];
+    kernels->multiply(&(Product){type, weights, ROWS, COLUMNS, PRODUCT_TOKENS, in, all[0], COLUMNS, ROWS}, scratch);
+    for (int count = 1; count < PRODUCT_TOKENS; count = 3 * count + 1) {
+        kernels->multiply(&(Product){type, weights, ROWS, COLUMNS, count, in, some[0], COLUMNS, ROWS}, scratch);
+        for (int i = 0; i < count * ROWS; i++)
+            CHECK(some[i / ROWS][i % ROWS] == all[i / ROWS][i % ROWS]);
+    }
+    free(decoded);
+    free(in);
+    free(weights);
+}
+
+TEST(products_have_the_same_bits_in_batches_of_any_size) {
+    for_each_product(check_batch_sizes);
+}
+
+// Of one span. The error is measured against each weight times the largest input of its group.
+static void check_span(const Kernels *kernels, TensorType type, const uint8_t *weights, const float *in) {
+    double sum = 0, size = 0;
+    for (size_t group = 0; group < 256 / QUANT_GROUP; group++) {
+        float decoded[QUANT_GROUP], largest = 0;
+        quant_decode(type, weights, group, decoded);
+        for (size_t i = 0; i < QUANT_GROUP; i++)
+            largest = fmaxf(largest, fabsf(in[group * QUANT_GROUP + i]));
+        for (size_t i = 0; i < QUANT_GROUP; i++) {
+            sum += (double)decoded[i] * in[group * QUANT_GROUP + i];
+            size += fabs((double)decoded[i] * largest);
+        }
+    }
+    float out;
+    kernels->multiply(&(Product){type, weights, 1, 256, 1, in, &out}, scratch);
+    CHECK_NEAR(out, sum, size * 2e-6);
+}
+
+// Sets every byte of a span but those of the floating-point scales.
+static void fill_codes(TensorType type, uint8_t *weights, uint8_t byte) {
+    size_t block = (size_t)quant_block(type).bytes;
+    size_t scales = type == TYPE_MXFP4 ? 1 : type == TYPE_Q4_K || type == TYPE_Q5_K || quant_has_offset(type) ? 4 : 2;
+    bool scale_is_last = type == TYPE_Q6_K || type == TYPE_Q3_K;
+    for (size_t at = 0; at < quant_bytes(type, 256); at += block)
+        memset(weights + at + (scale_is_last ? 0 : scales), byte, block - scales);
+    if (type == TYPE_Q6_K)
+        memset(weights + 192, 100, 16);
+}
+
+static void check_extremes(const Kernels *kernels, TensorType type) {
+    float decoded[256], out, *in = normals(256, 2, 1);
+    uint8_t *weights = random_weights(type, 256, decoded);
+    static const float outliers[] = {1e3f,           -7e4f, 0x1.fffffep30f, -0x1.fffffep30f,
+                                     0x1.f7fffep40f, 1e30f, INFINITY,       NAN};
+    for (size_t i = 0; i < COUNT_OF(outliers); i++) {
+        in[77] = outliers[i];
+        kernels->multiply(&(Product){type, weights, 1, 256, 1, in, &out}, scratch);
+        CHECK(!isfinite(out) == !isfinite(in[77]));
+        if (isfinite(in[77]))
+            check_span(kernels, type, weights, in);
+    }
+    // The same code everywhere, and inputs whose bytes are the least and the largest, give the largest sums.
+    static const float inputs[] = {-0x7d8080, 0x7d7f7f, 0x7c8080, -0x7c8080, 0x7c7f80, 1e-20f, 0};
+    for (int byte = 0; byte < 256 && !quant_is_float(type); byte += 255)
+        for (size_t i = 0; i < COUNT_OF(inputs); i++) {
+            fill_codes(type, weights, (uint8_t)byte);
+            for (size_t column = 0; column < 256; column++)
+                in[column] = inputs[i];
+            check_span(kernels, type, weights, in);
+        }
+    free(in);
+    free(weights);
+}
+
+TEST(products_stay_accurate_with_outliers_and_extreme_codes) {
+    for_each_product(check_extremes);
 }
 
 static void check_gates(const Kernels *kernels) {

@@ -36,6 +36,15 @@ struct DecodeWarp {
                                       lane_index() / 4 + i % 2 * 8);
     }
 
+    // Loads must wait for their registers to come free; these need not.
+    __device__ void prefetch(const uint8_t *rows, int first) const {
+        bool is_values = lane_index() >= 16;
+        const uint8_t *own = row(rows, first, lane_index() % 16) + is_values * values_offset<TYPE>(job, kv_head);
+#pragma unroll
+        for (int offset = 0; offset < KeyPiece<TYPE>::ROW_BYTES; offset += 128)
+            prefetch_line(own + min(offset, (is_values ? ValuePiece<TYPE>::ROW_BYTES : KeyPiece<TYPE>::ROW_BYTES) - 1));
+    }
+
     __device__ void load_queries(int head) {
         const Half *query = job.queries + head_index(job, work.row, head) * HEAD_SIZE + lane_index() % 4 * 16;
 #pragma unroll
@@ -105,6 +114,8 @@ struct DecodeWarp {
         for (; first < work.end; first += ATTENTION_SPAN) {
             int next = first + ATTENTION_SPAN;
             rows = kv_row(job, work.table, min(next, work.end - 1), kv_head);
+            if (next < work.end)
+                prefetch(rows, next);
             float scores[4];
             score(scores, first);
             if (next < work.end)

@@ -142,7 +142,8 @@ struct UnitIq4 : Unit<4, 2> {
     // The sizes of the first 8 codes, which are the negative ones, or of the others; 0 for a nibble from 8 on.
     __device__ static uint32_t sizes(bool is_negative, uint32_t nibbles) {
         uint64_t table = is_negative ? ~quant_iq4_codes(0) + 0x0101010101010101u : quant_iq4_codes(1);
-        return bytes_or_signs((uint32_t)table, (uint32_t)(table >> 32), nibbles);
+        // Adding a zero that the compiler does not know keeps it from loading the constant again for each use.
+        return bytes_or_signs((uint32_t)table + threadIdx.z, (uint32_t)(table >> 32), nibbles);
     }
 
     __device__ void unpack(uint32_t (&a)[4], int step, int) const {
@@ -217,9 +218,10 @@ struct UnitFp4 : Unit<4, 1> {
         uint32_t word = codes[step], both = __byte_perm(scales[0], 0, step / 2 ? 0x3424 : 0x1404);
 #pragma unroll
         for (int r = 0; r < 4; r++) {
-            uint32_t pair = r < 2 ? word << 3 * r & 0x8e008e00
-                                  : mask_or(word << 3 * r, 0x0e000e00, word << sign_shift(r) & 0x80008000);
-            a[r] = pair_mul(pair, pair_spread(both, r % 2));
+            // One product shifts a sign and a size by different amounts. Its other terms fall outside the mask.
+            uint32_t own = word & (0x0e000e00u >> 3 * r | 0x80008000u >> sign_shift(r));
+            uint32_t moved = r < 2 ? word << 3 * r : own * (1 << 3 * r | 1 << sign_shift(r));
+            a[r] = pair_mul(moved & 0x8e008e00, pair_spread(both, r % 2));
         }
     }
 };

@@ -46,17 +46,17 @@ struct Gemm {
         for (int tile = 0; tile < ROW_TILES; tile++)
             units[tile].load_shared(weights_of(stage) + tile * U::BYTES);
 #pragma unroll
-        for (int pass = 0; pass < 4 * U::PLANES; pass++) {
-            uint32_t a[ROW_TILES][4], b[4];
+        for (int step = 0; step < 4; step++) {
+            uint32_t a[ROW_TILES * U::PLANES][4], b[4];
 #pragma unroll
-            for (int tile = 0; tile < ROW_TILES; tile++)
-                units[tile].unpack(a[tile], pass % 4, pass / 4);
+            for (int i = 0; i < ROW_TILES * U::PLANES; i++)
+                units[i % ROW_TILES].unpack(a[i], step, i / ROW_TILES);
 #pragma unroll
             for (int token = 0; token < TOKENS; token += 16) {
-                input_of(stage).load_b(b, token, pass % 4 * 16);
+                input_of(stage).load_b(b, token, step * 16);
 #pragma unroll
-                for (int tile = 0; tile < ROW_TILES; tile++)
-                    mma_both(sums[tile][token / 8], sums[tile][token / 8 + 1], a[tile], b);
+                for (int i = 0; i < ROW_TILES * U::PLANES; i++)
+                    mma_both(sums[i % ROW_TILES][token / 8], sums[i % ROW_TILES][token / 8 + 1], a[i], b);
             }
         }
     }

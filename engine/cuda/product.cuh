@@ -61,8 +61,8 @@ struct TokenTile {
         int first = part.tile * job.tile_tokens;
         if (!job.set.products[part.product].routed)
             return {0, first, min(job.set.rows - first, job.tile_tokens), nullptr};
-        ExpertTile found = job.set.routing.tiles[part.tile];
-        return {found.expert, found.first, found.count, job.set.routing.members};
+        const ExpertTile &found = job.set.routing.tiles[part.tile];
+        return {load_fresh(&found.expert), load_fresh(&found.first), load_fresh(&found.count), job.set.routing.members};
     }
 
     // Tokens past the end repeat the last one.

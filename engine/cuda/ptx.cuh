@@ -88,6 +88,11 @@ __device__ inline uint64_t streaming_policy() {
     return policy;
 }
 
+// One line of 128 bytes, for each lane at once.
+__device__ inline void prefetch_line(const uint8_t *address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // `address` and `bytes` are multiples of 16. Lanes take their turns, so ask for few, large pieces.
 __device__ inline void prefetch_l2(const uint8_t *address, int bytes) {
 #if __CUDA_ARCH__ >= 900
@@ -95,7 +100,7 @@ __device__ inline void prefetch_l2(const uint8_t *address, int bytes) {
                  "l"(streaming_policy()));
 #else
     for (int offset = 0; offset < bytes; offset += 128)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(address + offset));
+        prefetch_line(address + offset);
 #endif
 }
 
@@ -119,9 +124,10 @@ __device__ inline StreamAddress stream_address(void *shared) {
     return __shfl_xor_sync(0xffffffff, shared_address(shared), 0);
 }
 
-__device__ inline void copy_streaming(StreamAddress to, const void *from) {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                 "l"(streaming_policy())
+__device__ inline void copy_streaming(bool wanted, StreamAddress to, const void *from) {
+    asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %0, 0;"
+                 "@wanted cp.async.cg.shared.global.L2::cache_hint [%1], [%2], 16, %3; }" ::"r"((int)wanted),
+                 "r"(to), "l"(from), "l"(streaming_policy())
                  : "memory");
 }
 

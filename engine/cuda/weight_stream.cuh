@@ -60,8 +60,7 @@ struct WeightStream {
     __device__ __forceinline__ void fetch(StreamAddress to) {
 #pragma unroll
         for (int offset = 0; offset < U::BYTES; offset += WARP * 16)
-            if (unfetched > 0 && (offset + WARP * 16 <= U::BYTES || lane_index() < (U::BYTES - offset) / 16))
-                copy_streaming(to + offset, next + offset);
+            copy_streaming(unfetched > 0 && lane_index() < (U::BYTES - offset) / 16, to + offset, next + offset);
         commit_copies();
         next += stride, unfetched--;
     }

@@ -46,6 +46,8 @@ T load_fresh(const T *address) {
     return *address;
 }
 
+inline void prefetch_line(const uint8_t *) {}
+
 inline void prefetch_l2(const uint8_t *address, int bytes) {
     assert(((size_t)address | bytes) % 16 == 0);
 }
@@ -60,8 +62,9 @@ inline StreamAddress stream_address(void *shared) {
     return static_cast<uint8_t *>(shared);
 }
 
-inline void copy_streaming(StreamAddress to, const void *from) {
-    emulator_copy(to, from);
+inline void copy_streaming(bool wanted, StreamAddress to, const void *from) {
+    if (wanted)
+        emulator_copy(to, from);
 }
 
 inline void commit_copies() {

@@ -72,13 +72,14 @@ static Text effort_passage(const Writer *writer) {
     return text_of_buffer(effort == EFFORT_LOW ? &variant->effort_low : &variant->effort_high);
 }
 
-static void put_tools(Writer *writer, json_object *tools) {
+static void put_tools(Writer *writer) {
+    json_object *tools = writer->conversation->tools;
     const ChatVariant *variant = &writer->format->variant;
     if (!variant->tools_opening.size || !variant->tools_closing.size)
         writer->ok = error_set(writer->error, ERROR_INVALID,
                                "tools cannot be used: the model's chat template lacks the official tool passages");
     put(writer, text_of_buffer(&variant->tools_opening), MATCH_TAGS);
-    for (size_t i = 0; i < json_item_count(tools); i++) {
+    for (size_t i = 0; i < json_item_count(tools) - writer->conversation->unlisted_tools; i++) {
         put_markup(writer, "\n");
         json_spell(&writer->pending, json_object_array_get_idx(tools, i));
     }
@@ -102,7 +103,7 @@ static int put_system_turn(Writer *writer) {
         put(writer, effort, MATCH_TAGS);
         if (has_tools) {
             put_markup(writer, effort.length ? "\n\n" : "");
-            put_tools(writer, conversation->tools);
+            put_tools(writer);
         }
         put_markup(writer, text.size && (effort.length || has_tools) ? "\n\n" : "");
         put(writer, text_of_buffer(&text), MATCH_TAGS);

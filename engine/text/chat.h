@@ -37,7 +37,8 @@ typedef enum { EFFORT_DEFAULT, EFFORT_LOW, EFFORT_MEDIUM, EFFORT_HIGH } ChatEffo
 typedef struct {
     const ChatMessage *messages;
     int message_count;
-    json_object *tools; // NULL, or an array of {"type": "function", "function": {"name", "parameters", ...}}
+    json_object *tools;    // NULL, or an array of {"type": "function", "function": {"name", "parameters", ...}}
+    size_t unlisted_tools; // so many at its end are left out of the system turn
     ChatSwitch thinking, preserve_thinking;
     ChatEffort effort;
     bool continues; // the last message is the assistant's, and the reply goes on from its content

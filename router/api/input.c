@@ -211,7 +211,8 @@ const char *input_tool_name(Field field) {
     return name;
 }
 
-void input_add_tool(Request *request, const char *name, Text description, json_object *parameters, bool is_strict) {
+json_object *input_add_tool(Request *request, const char *name, Text description, json_object *parameters,
+                            bool is_strict) {
     json_object *function = json_object_new_object(), *tool = json_object_new_object();
     json_object_object_add(function, "name", json_object_new_string(name));
     if (description.bytes)
@@ -224,6 +225,7 @@ void input_add_tool(Request *request, const char *name, Text description, json_o
     json_object_object_add(tool, "type", json_object_new_string("function"));
     json_object_object_add(tool, "function", function);
     request_add_tool(request, tool);
+    return tool;
 }
 
 void input_choose_tools(Field blamed, ToolChoice choice, Request *request) {

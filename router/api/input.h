@@ -30,7 +30,8 @@ void input_add_result(Field call_id, Field content, Request *request);
 // A name that the chat format can spell.
 const char *input_tool_name(Field field);
 // Declares a function. `parameters` may be NULL; the request takes a reference.
-void input_add_tool(Request *request, const char *name, Text description, json_object *parameters, bool is_strict);
+json_object *input_add_tool(Request *request, const char *name, Text description, json_object *parameters,
+                            bool is_strict);
 // These come after the tools. `blamed` is the field that asks.
 void input_choose_tools(Field blamed, ToolChoice choice, Request *request);
 void input_force_tool(Field blamed, const char *name, Request *request);

@@ -1,4 +1,5 @@
 // Anthropic's /v1/messages and /v1/messages/count_tokens.
+#include "engine/text/json.h"
 #include "router/api/input.h"
 #include "router/api/protocols.h"
 #include "router/prompt.h"
@@ -30,6 +31,34 @@ static void read_assistant_blocks(const Field *blocks, Request *request) {
     buffer_free(&reasoning);
 }
 
+// A deferred tool is defined where a result first refers to it, so that loading it leaves the cached prefix whole.
+// `protocol_data` has, by name, those that are yet to be defined.
+static void turn_reference_into_text(const Field *part, Request *request) {
+    const char *name = field_name(field_need(part, "tool_name"), "");
+    json_object *tool = json_member(request->protocol_data, name);
+    Buffer text = {0};
+    buffer_printf(&text, "Tool: %s\n", name);
+    if (tool) {
+        buffer_append_string(&text, "<tools>\n");
+        json_spell(&text, tool);
+        buffer_append_string(&text, "\n</tools>\n");
+        json_object_object_del(request->protocol_data, name);
+    }
+    json_object_object_add(part->value, "type", json_object_new_string("text"));
+    json_object_object_add(part->value, "text", json_object_new_string_len(text.data, (int)text.size));
+    buffer_free(&text);
+}
+
+static void read_result(const Field *block, Request *request) {
+    Field content = field_get(block, "content");
+    for (size_t i = 0; i < json_item_count(content.value); i++) {
+        Field part = field_at(&content, (int)i);
+        if (text_is(field_text(field_get(&part, "type")), "tool_reference"))
+            turn_reference_into_text(&part, request);
+    }
+    input_add_result(field_get(block, "tool_use_id"), content, request);
+}
+
 // Tool results become messages of their own, and the text beside them one that follows.
 static void read_user_blocks(const Field *blocks, Request *request) {
     size_t message_count = request->messages.count;
@@ -37,7 +66,7 @@ static void read_user_blocks(const Field *blocks, Request *request) {
     for (int i = 0, count = field_count(*blocks, MAX_JSON_VALUES); i < count; i++) {
         Field block = field_at(blocks, i);
         if (text_is(field_text(field_get(&block, "type")), "tool_result"))
-            input_add_result(field_get(&block, "tool_use_id"), field_get(&block, "content"), request);
+            read_result(&block, request);
         else
             input_append_part(&block, ROLE_USER, &text);
     }
@@ -57,16 +86,29 @@ static void read_message(const Field *message, Request *request) {
         read_assistant_blocks(&content, request);
 }
 
-static void read_tools(const Field *body, Request *request) {
-    Field tools = field_get(body, "tools"), choice = field_get(body, "tool_choice");
-    for (int i = 0, count = field_count(tools, MAX_TOOLS); i < count; i++) {
-        Field tool = field_at(&tools, i);
+static void add_tools(const Field *tools, bool deferred, Request *request) {
+    for (int i = 0, count = field_count(*tools, MAX_TOOLS); i < count; i++) {
+        Field tool = field_at(tools, i);
+        if (field_bool(field_get(&tool, "defer_loading"), false) != deferred)
+            continue;
         const char *type = field_name(field_get(&tool, "type"), "custom");
         if (strcmp(type, "custom") != 0)
             field_fail(tool, "is Anthropic's own tool %s; only tools with an 'input_schema' are supported", type);
-        input_add_tool(request, input_tool_name(field_need(&tool, "name")), field_text(field_get(&tool, "description")),
-                       field_object(field_get(&tool, "input_schema")), field_bool(field_get(&tool, "strict"), false));
+        const char *name = input_tool_name(field_need(&tool, "name"));
+        json_object *added = input_add_tool(request, name, field_text(field_get(&tool, "description")),
+                                            field_object(field_get(&tool, "input_schema")),
+                                            field_bool(field_get(&tool, "strict"), false));
+        if (deferred)
+            json_object_object_add(request->protocol_data, name, json_object_get(added));
+        request->conversation.unlisted_tools += deferred;
     }
+}
+
+static void read_tools(const Field *body, Request *request) {
+    Field tools = field_get(body, "tools"), choice = field_get(body, "tool_choice");
+    request->protocol_data = json_object_new_object();
+    add_tools(&tools, false, request);
+    add_tools(&tools, true, request);
     ToolChoice kind = field_choice(field_get(&choice, "type"), "auto|none|any|tool", TOOLS_AUTO);
     if (kind == TOOLS_NAMED)
         input_force_tool(choice, field_name(field_need(&choice, "name"), ""), request);
@@ -77,6 +119,7 @@ static void read_tools(const Field *body, Request *request) {
 
 static void read_conversation(const Field *body, Request *request) {
     request->is_chat = true;
+    read_tools(body, request);
     Text system = input_content(field_get(body, "system"), ROLE_SYSTEM, request);
     if (system.length)
         request_add_message(request, ROLE_SYSTEM, system);
@@ -90,7 +133,6 @@ static void read_conversation(const Field *body, Request *request) {
         request->conversation.continues = request->messages.items[request->messages.count - 1].role == ROLE_ASSISTANT;
     else
         field_fail(messages, "must have at least one message");
-    read_tools(body, request);
     // In this protocol a model thinks only when asked to.
     Field thinking = field_get(body, "thinking"), output = field_get(body, "output_config");
     input_read_effort(field_get(&output, "effort"), request);

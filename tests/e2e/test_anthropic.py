@@ -76,6 +76,33 @@ def test_a_tool_loop_hits_the_cache(ask, client):
     assert client.messages.create(model="any", max_tokens=1, messages=messages, tools=TOOLS).usage.input_tokens > 0
 
 
+def test_a_deferred_tool_is_defined_once_where_it_is_loaded_and_the_cache_holds(ask, client):
+    def count(messages, tools):
+        return client.messages.count_tokens(model="any", messages=messages, tools=tools).input_tokens
+
+    def loading(*names):
+        call = {"type": "tool_use", "id": "a", "name": "search", "input": {}}
+        found = [{"type": "tool_reference", "tool_name": name} for name in names]
+        result = {"type": "tool_result", "tool_use_id": "a", "content": found}
+        return [*opening, {"role": "assistant", "content": [call]}, user([result])]
+
+    search = {"name": "search", "input_schema": {"type": "object"}}
+    tools = [TOOLS[0] | {"defer_loading": True}, search]
+    opening = [user("Call search")]
+    before = count(opening, [search])
+    assert count(opening, tools) == before
+    ask(opening, tools=[search])
+
+    messages = [*loading("add"), user("Call add with a=41")]
+    usage = client.messages.create(model="any", max_tokens=1, messages=messages, tools=tools).usage
+    assert usage.cache_read_input_tokens >= before - 4
+    assert ask(messages, tools=tools).content[-1].input == {"a": 41}
+
+    definition = count(opening, [*TOOLS, search]) - before
+    assert count(loading("add"), tools) - count(loading("add"), [search]) >= definition
+    assert count(loading("add", "add"), tools) - count(loading("add"), tools) < definition / 4
+
+
 def test_documents_and_search_results_that_are_text_are_read(client):
     fact, question = "The code for Alice is 48213.", {"type": "text", "text": "What is the code for Alice?"}
     document = {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": fact}}

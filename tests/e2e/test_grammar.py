@@ -252,6 +252,15 @@ def test_a_long_repeat_in_a_pattern_is_exact(ask):
         assert accepts(ask, constraint, json.dumps(("the parameter " * 12)[:length])) == (30 <= length <= 150)
 
 
+@pytest.mark.parametrize("count", [0, 1, 199, 200, 201, 399, 400, 401])
+def test_the_counts_of_nested_repeats_are_exact(ask, count):
+    text = {"type": "string", "minLength": 200, "maxLength": 400}
+    numbers = {"type": "array", "items": {"type": "integer"}, "minItems": 200, "maxItems": 400}
+    for inner, value in (text, ("the story " * 41)[:count]), (numbers, [7] * count):
+        schema = {"type": "array", "items": inner, "minItems": 2, "maxItems": 300}
+        assert accepts(ask, {"schema": schema}, json.dumps([value] * 2)) == (200 <= count <= 400)
+
+
 def test_a_host_name_has_limits_on_each_label_and_on_the_whole(ask):
     label = r"[^\W_](?:(?:[^\W_]|-){0,61}[^\W_])?"
     constraint = {"schema": {"type": "string", "pattern": rf"^(?=.{{1,253}}\.?$){label}(?:\.{label})*\.?$"}}

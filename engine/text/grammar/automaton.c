@@ -2,7 +2,7 @@
 
 // A unit of work is about one thread visited. The budget is tens of milliseconds, and comes back by a 16th at each
 // refill, so that a schema may be costly at times but cannot keep other requests waiting at every token.
-enum { BUDGET = 1 << 21, REFILL = BUDGET / 16, STATE_COST = 4, BYTES_KEPT = 8 << 20 };
+enum { BUDGET = 1 << 21, REFILL = BUDGET / 16, STATE_COST = 4, BYTES_KEPT = 8 << 20, COARSENED_CALLERS = 16 };
 enum { NO_THREAD = -1 }; // returning to it ends the reply
 
 typedef struct {
@@ -127,17 +127,34 @@ int32_t automaton_explore(Automaton *automaton, int32_t from, int symbol) {
     return automaton->moves.items[move] = to;
 }
 
+static int32_t coarse_count(const Step *step, int32_t count, int32_t least, int32_t most) {
+    if (step->operation != OP_REPEAT)
+        return count;
+    if (count < step->low)
+        return step->low - count > most ? step->low - most - 1 : count;
+    int32_t left = step->high - count;
+    if (step->high == UNBOUNDED || left <= least)
+        return count;
+    return step->high - (left >= most ? most : 1 << (31 - __builtin_clz((unsigned)left)));
+}
+
+// Its callers too, or each item of a counted array would have states of its own.
+static int32_t coarsen_thread(Automaton *automaton, int32_t number, int32_t least, int32_t most, int depth) {
+    if (number == NO_THREAD || depth == COARSENED_CALLERS)
+        return number;
+    Thread thread = thread_at(automaton, number);
+    int32_t count = coarse_count(&automaton->grammar->steps.items[thread.label], thread.count, least, most);
+    int32_t caller = coarsen_thread(automaton, thread.caller, least, most, depth + 1);
+    bool is_same = count == thread.count && caller == thread.caller;
+    return is_same ? number : thread_number(automaton, thread.label, count, caller);
+}
+
 int32_t automaton_coarsen(Automaton *automaton, int32_t state, int32_t least, int32_t most) {
     size_t count;
     const int32_t *kernel = numbering_list(&automaton->kernels, state, &count);
-    for (size_t i = 0; i + 1 < count; i++) {
-        Thread thread = kernel[i] == NO_THREAD ? (Thread){LABEL_RETURN, 0, NO_THREAD} : thread_at(automaton, kernel[i]);
-        const Step *step = &automaton->grammar->steps.items[thread.label];
-        int32_t left = step->high - thread.count;
-        if (step->operation == OP_REPEAT && step->high != UNBOUNDED && thread.count >= step->low && left > least)
-            thread.count = step->high - (left >= most ? most : 1 << (31 - __builtin_clz((unsigned)left)));
-        array_push(&automaton->scratch, thread_number(automaton, thread.label, thread.count, thread.caller));
-    }
+    for (size_t i = 0; i + 1 < count; i++)
+        array_push(&automaton->scratch, coarsen_thread(automaton, kernel[i], least, most, 0));
+    automaton->budget -= (long)count;
     return state_number(automaton, kernel[count - 1]);
 }
 

@@ -41,8 +41,9 @@ bool automaton_is_large(const Automaton *automaton);
 // was made.
 int32_t automaton_restart(Automaton *automaton, int32_t state);
 
-// A state that allows no more than this one, and the same for the next `least` symbols. What its repeats have left is
-// rounded down to `most` or to a power of two, so that the states along a long repeat have few such stand-ins.
+// A state that is the same as this one for the next `least` symbols, and allows no more for the next `most`. What its
+// repeats have left is rounded down to `most` or to a power of two, and what they still need to just over `most`, so
+// that the states along a long repeat have few such stand-ins.
 int32_t automaton_coarsen(Automaton *automaton, int32_t state, int32_t least, int32_t most);
 
 // For a symbol within the state's own.

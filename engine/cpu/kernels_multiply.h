@@ -65,7 +65,7 @@ INLINE void fetch_ahead(TensorType type, const Product *product, int first, size
     size_t pace = quant_bytes(type, SPAN) * TILE_ROWS / SPAN_GROUPS;
     size_t start = quant_bytes(type, (size_t)(first + TILE_ROWS) * (size_t)product->columns + at * TILE_ROWS);
     UNROLLED (line, (pace + 63) / 64)
-        __builtin_prefetch(product->weights + start + group * pace + line * 64, 0, 2);
+        __builtin_prefetch(product->weights + start + group * pace + line * 64, 0, LANES == 16 ? 3 : 2);
 }
 
 INLINE size_t chunk_end(const Product *product, size_t start) {
@@ -77,13 +77,19 @@ INLINE void add_span(TensorType type, const Product *product, int first, size_t 
     const uint8_t *stored[TILE_ROWS];
     UNROLLED (row, TILE_ROWS)
         stored[row] = open_span(type, product, first + (int)row, at, &spans[row]);
-    for (size_t group = 0; group < SPAN_GROUPS; group++) {
-        fetch_ahead(type, product, first, at, group);
-        UNROLLED (v, GROUP_VECTORS)
-            UNROLLED (row, TILE_ROWS)
-                sums[row] = multiply_add(decode(type, stored[row], &spans[row], group, v),
-                                         load(product->in + at + group * QUANT_GROUP + v * LANES), sums[row]);
-    }
+    const float *in = product->in + at;
+    size_t together = is_picked(type) && type == TYPE_Q4_K ? 2 : 1; // groups that share their bytes
+    for (size_t turn = 0; turn < SPAN_GROUPS / together; turn++)
+        UNROLLED (which, together) {
+            size_t group = turn * together + which;
+            fetch_ahead(type, product, first, at, group);
+            UNROLLED (row, TILE_ROWS) {
+                Vector weights[GROUP_VECTORS];
+                decode(type, stored[row], &spans[row], group, weights);
+                UNROLLED (v, GROUP_VECTORS)
+                    sums[row] = multiply_add(weights[v], load(in + group * QUANT_GROUP + v * LANES), sums[row]);
+            }
+        }
 }
 
 INLINE void multiply_one(TensorType type, const Product *product) {
@@ -112,8 +118,7 @@ INLINE void decode_span(TensorType type, const Product *product, int row, size_t
                                group * quant_bytes(type, SPAN) / SPAN_GROUPS,
                            0, 2);
         Vector weights[GROUP_VECTORS];
-        UNROLLED (v, GROUP_VECTORS)
-            weights[v] = decode(type, stored, &span, group, v);
+        decode(type, stored, &span, group, weights);
         UNROLLED (v, GROUP_VECTORS)
             store(out + group * QUANT_GROUP + v * LANES, weights[v]);
     }

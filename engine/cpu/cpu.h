@@ -107,5 +107,5 @@ void cpu_attention_store(Cpu *cpu);
 void cpu_gdn_accept(Cpu *cpu);
 
 // Chooses the token at `position`. `scratch` has room for twice the vocabulary.
-Sample cpu_sample(const Vocabulary *vocabulary, Sampler *sampler, const float *logits, const uint32_t *mask,
-                  int position, float *scratch);
+Sample cpu_sample(const Kernels *kernels, const Vocabulary *vocabulary, Sampler *sampler, const float *logits,
+                  const uint32_t *mask, int position, float *scratch);

@@ -49,6 +49,8 @@ typedef struct {
     float (*sum_of_squares)(const float *values, int count);
     void (*silu_gate)(const float *gate, const float *values, float *out, int count);
     void (*sigmoid_gate)(const float *gate, const float *values, float *out, int count);
+    // The logarithm of the sum of their exponentials, for any count from 1. NaN when a logit is not finite.
+    float (*log_total)(const float *logits, int count);
 } Kernels;
 
 // The fastest first. The last runs everywhere, and NULL follows it.

@@ -197,5 +197,31 @@ TARGET static void sigmoid_gate(const float *gate, const float *values, float *o
         store(out + i, sigmoid(load(gate + i)) * load(values + i));
 }
 
-const Kernels KERNELS = {KERNELS_NAME, is_supported,   multiply,  attend,      delta,
-                         convolve,     sum_of_squares, silu_gate, sigmoid_gate};
+// The lanes past the end get `padding`.
+INLINE Vector load_up_to(const float *values, int count, float padding) {
+    if (count >= LANES)
+        return load(values);
+    Vector vector = splat(padding);
+    memcpy(&vector, values, (size_t)count * sizeof *values);
+    return vector;
+}
+
+TARGET static float log_total(const float *logits, int count) {
+    Vector peaks = splat(logits[0]), zeros = splat(0); // or NaN
+    for (int i = 0; i < count; i += LANES) {
+        Vector next = load_up_to(logits + i, count - i, logits[0]);
+        Integers is_higher = next > peaks;
+        peaks = (Vector)(((Integers)next & is_higher) | ((Integers)peaks & ~is_higher));
+        zeros += next * splat(0);
+    }
+    float largest = peaks[0];
+    UNROLLED (lane, LANES)
+        largest = fmaxf(largest, peaks[lane]);
+    double total = sum_lanes(zeros);
+    for (int i = 0; i < count; i += LANES)
+        total += sum_lanes(exponential(load_up_to(logits + i, count - i, -INFINITY) - splat(largest)));
+    return (float)(largest + log(total));
+}
+
+const Kernels KERNELS = {KERNELS_NAME, is_supported,   multiply,  attend,       delta,
+                         convolve,     sum_of_squares, silu_gate, sigmoid_gate, log_total};

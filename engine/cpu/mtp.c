@@ -52,7 +52,9 @@ static void draft_task(void *context, size_t row, int thread) {
     const float *logits = cpu->logits + row * (size_t)slice.token_count;
     slice.token_count = draft_vocabulary(cpu, item);
     Sampler *sampler = &cpu->samplers[item->sampler];
-    int32_t token = cpu_sample(&slice, sampler, logits, item->mask, item->position + 1, cpu_scratch(cpu, thread)).token;
+    int32_t token =
+        cpu_sample(cpu->kernels, &slice, sampler, logits, item->mask, item->position + 1, cpu_scratch(cpu, thread))
+            .token;
     if (token < 0 && sampler->history)
         sampler->history[0].seen += 2;
     cpu->drafted[item->tokens - cpu->drafted + 1] = MAX(token, 0);

@@ -4,23 +4,9 @@
 
 #include <assert.h>
 #include <float.h>
+#include <sys/param.h>
 
-// Below this, a token adds nothing to a sum of probabilities, even with the whole vocabulary beside it.
-enum { NEGLIGIBLE = -40 };
-
-// NaN when a logit is not finite.
-static float log_total(const float *logits, int count) {
-    float largest = -INFINITY;
-    for (int i = 0; i < count; i++) {
-        if (!isfinite(logits[i]))
-            return NAN;
-        largest = logits[i] > largest ? logits[i] : largest;
-    }
-    double total = 0;
-    for (int i = 0; i < count; i++)
-        total += logits[i] - largest > NEGLIGIBLE ? expf(logits[i] - largest) : 0;
-    return (float)(largest + log(total));
-}
+enum { MOST_RANKED = 64 };
 
 static void list_top(const float *logits, int count, float normaliser, int wanted, TokenValue *top) {
     int tokens[MAX_TOP_LOGPROBS] = {0};
@@ -88,6 +74,11 @@ static float threshold(float *scores, int count, double wanted, bool by_mass) {
 // The lowest score that min_p, top_k and top_p keep. The best score is 0.
 static float lowest_kept(const Sampling *sampling, const float *scores, int count, float *kept) {
     float least = sampling->min_p > 0 ? fminf(logf(sampling->min_p), 0) : -FLT_MAX;
+    if (sampling->top_k > 0 && sampling->top_k <= MIN(MOST_RANKED, count)) { // one pass leaves the others few scores
+        int best[MOST_RANKED] = {0};
+        rank_largest(scores, count, sampling->top_k, best);
+        least = fmaxf(least, scores[best[sampling->top_k - 1]]);
+    }
     memcpy(kept, scores, (size_t)count * sizeof *kept);
     count = keep(kept, count, least);
     if (sampling->top_k > 0 && sampling->top_k < count) {
@@ -116,10 +107,10 @@ static int draw(const Sampling *sampling, float *scores, int count, int best, in
     return best;
 }
 
-Sample cpu_sample(const Vocabulary *vocabulary, Sampler *sampler, const float *logits, const uint32_t *mask,
-                  int position, float *scratch) {
+Sample cpu_sample(const Kernels *kernels, const Vocabulary *vocabulary, Sampler *sampler, const float *logits,
+                  const uint32_t *mask, int position, float *scratch) {
     int count = vocabulary->token_count;
-    float normaliser = log_total(logits, count);
+    float normaliser = kernels->log_total(logits, count);
     Sample sample = {.token = isnan(normaliser) ? -1 : score(vocabulary, sampler, logits, mask, scratch)};
     if (sample.token < 0)
         return sample;

@@ -89,7 +89,7 @@ static void sample_task(void *context, size_t index, int thread) {
     const int32_t *drafts = item->tokens + known;
     for (result->count = 0; result->count < logit_rows(item); logits += vocabulary->token_count) {
         int row = result->count;
-        Sample sample = cpu_sample(vocabulary, &cpu->samplers[item->sampler], logits, mask,
+        Sample sample = cpu_sample(cpu->kernels, vocabulary, &cpu->samplers[item->sampler], logits, mask,
                                    item->position + known + row, cpu_scratch(cpu, thread));
         if (sample.token < 0 && row > 0)
             break;

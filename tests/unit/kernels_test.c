@@ -191,6 +191,28 @@ TEST(gates_are_accurate_over_the_whole_range) {
     for_each_set(check_gates);
 }
 
+static void check_log_total(const Kernels *kernels) {
+    for (int count = 1; count < 300000; count = 3 * count + 2) {
+        float *logits = normals((size_t)count, (uint64_t)count, 4);
+        double total = 0;
+        for (int i = 0; i < count; i++) {
+            logits[i] -= 200;
+            total += exp((double)logits[i]);
+        }
+        CHECK_NEAR(kernels->log_total(logits, count), log(total), 2e-5);
+        const float faults[] = {NAN, INFINITY, -INFINITY};
+        for (size_t i = 0; i < COUNT_OF(faults); i++) {
+            logits[count - 1] = faults[i];
+            CHECK(isnan(kernels->log_total(logits, count)));
+        }
+        free(logits);
+    }
+}
+
+TEST(the_normaliser_is_accurate_and_notices_what_is_not_finite) {
+    for_each_set(check_log_total);
+}
+
 static void check_delta(const Kernels *kernels) {
     enum { SIZE = GDN_HEAD_SIZE };
     float *state = normals((size_t)SIZE * SIZE, 1, 1), *before = normals((size_t)SIZE * SIZE, 1, 1);

@@ -14,7 +14,7 @@ static Sample choose(Sampler *sampler, const uint32_t *mask, int position) {
     float logits[SIZE], scratch[2 * SIZE];
     for (int i = 0; i < SIZE; i++)
         logits[i] = (float)log(shares[i]);
-    return cpu_sample(&vocabulary, sampler, logits, mask, position, scratch);
+    return cpu_sample(&kernels_portable, &vocabulary, sampler, logits, mask, position, scratch);
 }
 
 // The tokens in `kept` must come up by their tempered shares, and no other ever.

@@ -6,13 +6,14 @@
 #include "common/thread.h"
 
 #include <stdio.h>
+#include <sys/param.h>
 
 enum { LOOK_MS = 25, RETRY_MS = 250, GREET_MS = 1000, RESOLVE_MS = 3000, FIRST_CONNECT_MS = 1000 };
 
 // What the watcher alone knows of a member.
 typedef struct {
-    int source; // the URL that it was resolved from
-    bool is_reported_down;
+    int source;            // the URL that it was resolved from
+    int64_t down_since_ms; // 0 while it is up
     int64_t greet_at_ms;
 } Watch;
 
@@ -148,10 +149,14 @@ static void mark_down(Members *members, int index, const Error *error) {
     Member *member = members->all.members[index];
     Watch *watch = &members->watches[index];
     member->is_up = false;
-    watch->greet_at_ms = rpc_client_connected(member->control) ? clock_now_ms() + RETRY_MS : 0;
-    if (!watch->is_reported_down)
+    int64_t now_ms = clock_now_ms();
+    if (!watch->down_since_ms) {
         log_warn("cannot use a store, and will keep trying: %s", error->message);
-    watch->is_reported_down = true;
+        watch->down_since_ms = now_ms;
+    }
+    // The pauses start short, since a store that is shutting down may be back at once.
+    int64_t pause_ms = MIN(now_ms - watch->down_since_ms, RETRY_MS);
+    watch->greet_at_ms = rpc_client_connected(member->control) ? now_ms + pause_ms : 0;
     pthread_mutex_lock(&members->lock);
     members->trouble = *error;
     pthread_mutex_unlock(&members->lock);
@@ -184,7 +189,7 @@ static void greet(Members *members) {
         all[i]->id = hello->id;
         all[i]->capacity = hello->capacity;
         all[i]->is_up = true;
-        if (members->watches[i].is_reported_down)
+        if (members->watches[i].down_since_ms)
             log_info("the store %s is reachable", all[i]->url.text);
         members->watches[i] = (Watch){members->watches[i].source};
     }

@@ -125,7 +125,7 @@ def test_a_rolling_restart_fails_no_request(cluster):
     with clients_of(cluster, [router], turns) as wait_for_turns:
         for daemon in (*stores, *nodes):
             wait_for_nodes(router, len(nodes))
-            wait_for_turns(len(turns) + CLIENTS)
+            wait_for_turns(len(turns) + TURNS_PER_FAULT)
             harm(daemon, "stop")
     reusable, reused, _ = map(sum, zip(*turns, strict=True))
     assert reused >= 0.9 * reusable and metrics(router)['requests_total{status="200"}'] == len(turns)

@@ -35,7 +35,7 @@ BATON_CFLAGS := -std=gnu11 -pthread -Wall -Wextra -Werror -Wno-missing-field-ini
 STATIC_LIBRARIES := nng mbedtls mbedx509 mbedcrypto lmdb protobuf-c event_openssl event_pthreads event \
 	ssl crypto pcre2-8 utf8proc json-c xxhash zstd z edit tinfo bsd md
 # proto/socket.c explains the wrappers.
-WRAPPED := nni_plat_errno nni_aio_begin nng_stream_recv nng_stream_send nni_pipe_send nni_msgq_aio_put
+WRAPPED := nni_plat_errno nni_aio_begin nng_stream_recv nng_stream_send nni_pipe_send nni_msgq_aio_put nni_msg_alloc nni_zalloc
 BATON_LIBRARIES := $(STATIC_LIBRARIES:%=-l:lib%.a) -lm -static-libgcc $(WRAPPED:%=-Wl,--wrap=%)
 ifdef SANITIZE
 BATON_CFLAGS += -fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer

@@ -42,6 +42,7 @@ nng_msg *frame_begin(Frame *frame, const ProtobufCMessage *header, bool sealed, 
     if (header)
         protobuf_c_message_pack(header, bytes + sizeof prefix);
     frame->payload = bytes + payload_offset(header_size);
+    memset(bytes + sizeof prefix + header_size, 0, payload_offset(header_size) - sizeof prefix - header_size);
     return message;
 }
 

@@ -23,7 +23,8 @@ typedef struct {
     size_t payload_size;
 } Frame;
 
-// Packs `header` (NULL for none), leaves frame->payload_size bytes to fill, and sets frame->payload.
+// Packs `header` (NULL for none), and points frame->payload at frame->payload_size bytes. They hold old memory, so the
+// caller must fill them all.
 nng_msg *frame_begin(Frame *frame, const ProtobufCMessage *header, bool sealed, Error *error);
 // Seals the filled message. Frees it on failure.
 bool frame_seal(nng_msg *message, const ClusterKey *key, Ticket ticket, Error *error);

@@ -67,7 +67,7 @@ const RpcMessage *rpc_request(const RpcCall *call);
 void rpc_reply(RpcCall *call, const RpcMessage *reply);
 void rpc_reply_error(RpcCall *call, const Error *error);
 
-// A reply whose payload is written in place: fill what begin returns, then end the call with rpc_reply_end() or
+// A reply whose payload is written in place: fill all that begin returns, then end the call with rpc_reply_end() or
 // rpc_reply_error(). After NULL, only with the latter.
 void *rpc_reply_begin(RpcCall *call, const void *header, size_t payload_size, Error *error);
 void rpc_reply_end(RpcCall *call);

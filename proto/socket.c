@@ -1,8 +1,9 @@
-// Opens nng's sockets, and mends the faults of nng that a peer can set off by leaving. The Makefile has the linker send
-// nng's own calls through the wrappers here.
+// Opens nng's sockets, and mends nng: the faults that a peer can set off by leaving, and one waste. The Makefile has
+// the linker send nng's own calls through the wrappers here.
 #include "proto/frame.h"
 
 #include <errno.h>
+#include <stdlib.h>
 
 // nng 1.5 turns EPIPE into the code that means "this listener, or dialer, has been closed". So one peer that leaves
 // during the handshake stops a server from accepting, or a client from redialling, for good (nng's issue 1518).
@@ -55,6 +56,24 @@ WRAP(nng_stream_recv, complete)
 WRAP(nng_stream_send, complete)
 WRAP(nni_pipe_send, discard)
 WRAP(nni_msgq_aio_put, discard)
+
+// nng zeroes each message that it allocates, though a read or frame_begin()'s caller is about to fill it.
+int __real_nni_msg_alloc(nng_msg **message, size_t size);
+void *__real_nni_zalloc(size_t size);
+
+static _Thread_local bool is_making_message;
+
+int __wrap_nni_msg_alloc(nng_msg **message, size_t size) {
+    is_making_message = true;
+    int status = __real_nni_msg_alloc(message, size);
+    is_making_message = false;
+    return status;
+}
+
+void *__wrap_nni_zalloc(size_t size) {
+    enum { SURELY_A_BODY = 4096 }; // the message's own structure is far smaller, and must be zeroed
+    return is_making_message && size >= SURELY_A_BODY ? malloc(size) : __real_nni_zalloc(size);
+}
 
 #ifdef __SANITIZE_ADDRESS__
 // nng forgets a connection whose handshake ends just as its socket is closed.

@@ -2,8 +2,10 @@
 #include "common/memory.h"
 #include "proto/address.h"
 #include "proto/frame.h"
+#include "proto/node.pb-c.h"
 #include "tests/unit/check.h"
 
+#include <malloc.h>
 #include <nng/protocol/reqrep0/req.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -259,6 +261,26 @@ TEST(repeated_changed_and_cut_frames_are_refused) {
     nng_msg_free(request);
     nng_close(socket);
     rpc_server_close(server);
+}
+
+TEST(a_frame_carries_no_old_memory) {
+    for (int length = 0; length < 16; length++) {
+        char tenant[16] = {0};
+        Node__Forget header = NODE__FORGET__INIT;
+        header.tenant = memset(tenant, 'a', (size_t)length);
+        nng_msg *twins[2];
+        for (int i = 0; i < 2; i++) {
+            mallopt(M_PERTURB, 1 + i); // what new memory holds
+            Frame frame = {.payload_size = 10000};
+            Error error;
+            CHECK_OK(twins[i] = frame_begin(&frame, &header.base, false, &error), error);
+            memset(frame.payload, 'b', frame.payload_size);
+        }
+        mallopt(M_PERTURB, 0);
+        CHECK(memcmp(nng_msg_body(twins[0]), nng_msg_body(twins[1]), nng_msg_len(twins[0])) == 0);
+        nng_msg_free(twins[0]);
+        nng_msg_free(twins[1]);
+    }
 }
 
 TEST(a_session_admits_each_count_once_in_any_order) {

@@ -3,14 +3,14 @@
 
 #include "engine/cuda/device.cuh"
 
+#include <type_traits>
+
 constexpr float SCORE_SCALE = LOG2_E / 16; // scores are kept in bits
 constexpr float NO_SCORE = -1e30f;         // the largest score before any is seen: finite, so that differences are
 
 // The keys of one head at a position. Its values are values_offset() further on.
 __device__ inline uint8_t *kv_row(const AttentionJob &job, int table, int position, int head) {
-    int entry = table + position / BLOCK_TOKENS;
-    size_t token =
-        (size_t)(job.tables ? job.tables[entry] : entry - job.first_entry) * BLOCK_TOKENS + position % BLOCK_TOKENS;
+    size_t token = (size_t)job.tables[table + position / BLOCK_TOKENS] * BLOCK_TOKENS + position % BLOCK_TOKENS;
     return job.kv + token * job.token_bytes + head * kv_row_bytes(KEY_CODING(job.kv_type));
 }
 
@@ -77,6 +77,17 @@ template <KvType TYPE>
 using KeyPiece = KvPiece<KEY_CODING(TYPE)>;
 template <KvType TYPE>
 using ValuePiece = KvPiece<VALUE_CODING(TYPE)>;
+
+// Calls visit(a constant that holds the type).
+template <class Visit>
+void with_kv_type(KvType type, Visit visit) {
+    if (type == KV_F16)
+        visit(std::integral_constant<KvType, KV_F16>());
+    else if (type == KV_Q8)
+        visit(std::integral_constant<KvType, KV_Q8>());
+    else
+        visit(std::integral_constant<KvType, KV_Q8Q4>());
+}
 
 // From a head's keys to its values.
 template <KvType TYPE>

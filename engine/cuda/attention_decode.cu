@@ -171,10 +171,5 @@ static __global__ void __launch_bounds__(THREADS, 2) attention_decode(KERNEL_JOB
 
 void launch_attention_decode(const Queue *queue, const AttentionJob *job, int work_count) {
     dim3 grid(job->kv_heads * divide_up(job->query_heads / job->kv_heads, HEADS), work_count);
-    if (job->kv_type == KV_F16)
-        launch<attention_decode<KV_F16>>(queue, grid, THREADS, 0, *job);
-    else if (job->kv_type == KV_Q8)
-        launch<attention_decode<KV_Q8>>(queue, grid, THREADS, 0, *job);
-    else
-        launch<attention_decode<KV_Q8Q4>>(queue, grid, THREADS, 0, *job);
+    with_kv_type(job->kv_type, [&](auto type) { launch<attention_decode<type()>>(queue, grid, THREADS, 0, *job); });
 }

@@ -107,10 +107,6 @@ static __global__ void __launch_bounds__(THREADS) attention_prefill(KERNEL_JOB(A
 
 void launch_attention_prefill(const Queue *queue, const AttentionJob *job, int work_count) {
     dim3 grid(job->kv_heads, work_count);
-    if (job->kv_type == KV_F16)
-        launch<attention_prefill<KV_F16>>(queue, grid, THREADS, SHARED_BYTES, *job);
-    else if (job->kv_type == KV_Q8)
-        launch<attention_prefill<KV_Q8>>(queue, grid, THREADS, SHARED_BYTES, *job);
-    else
-        launch<attention_prefill<KV_Q8Q4>>(queue, grid, THREADS, SHARED_BYTES, *job);
+    with_kv_type(job->kv_type,
+                 [&](auto type) { launch<attention_prefill<type()>>(queue, grid, THREADS, SHARED_BYTES, *job); });
 }

@@ -70,6 +70,7 @@ BatchTables batch_tables(const BatchCounts *counts, uint8_t *base) {
     ARENA_TAKE(&arena, tables.prompts, counts->prompts);
     ARENA_TAKE(&arena, tables.chunks, counts->chunks);
     ARENA_TAKE(&arena, tables.tables, counts->table_entries);
+    ARENA_TAKE(&arena, tables.filled, counts->table_entries - counts->decode_entries);
     tables.bytes = arena.used;
     return tables;
 }
@@ -215,6 +216,9 @@ static void add_prompt(Builder *builder, const StepItem *item) {
     }
     if (item->sampler >= 0)
         add_draw(builder, item, &row);
+    int entry = builder->counts.table_entries - builder->counts.decode_entries;
+    for (int left = length_of(item); left > 0; left -= BLOCK_TOKENS, entry++)
+        PUT(builder->tables.filled, entry, MIN(left, BLOCK_TOKENS));
     finish_item(builder, item);
     builder->counts.merged_rows = pieces > 1 ? builder->counts.rows : builder->counts.merged_rows;
 }

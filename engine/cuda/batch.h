@@ -38,7 +38,7 @@ typedef struct {
     AttentionWork *prefill_work;
     Prompt *prompts;
     Chunk *chunks;
-    int32_t *tables;
+    int32_t *tables, *filled; // the tokens in each of the prompts' blocks
     size_t bytes;
 } BatchTables;
 

@@ -354,8 +354,10 @@ typedef struct {
     uint8_t *kv; // this layer's, in the first token of block 0
     size_t token_bytes;
     const Row *rows;
-    const int32_t *tables; // NULL: entry i is block i - first_entry
-    int first_entry;
+    const int32_t *tables;
+    int first_entry;       // of the prompts' blocks
+    const int32_t *filled; // the tokens in each of those
+    uint8_t *unpacked;     // room for them as halves
     const AttentionWork *work;
     Half *queries;
     float *partials;     // [partial][head][HEAD_SIZE], not normalised
@@ -366,10 +368,7 @@ typedef struct {
 void launch_attention_store(const Queue *queue, const AttentionJob *job, int rows);
 void launch_attention_decode(const Queue *queue, const AttentionJob *job, int work_count);
 void launch_attention_prefill(const Queue *queue, const AttentionJob *job, int work_count);
-// Takes f16 KV only. For other types, launch_attention_unpack() makes a copy of the blocks in `count` table entries
-// from `first` on, and gives the job that reads it.
-AttentionJob launch_attention_unpack(const Queue *queue, const AttentionJob *job, int first, int count, uint8_t *copy);
-void launch_attention_hopper(const Queue *queue, const AttentionJob *job, int work_count);
+void launch_attention_hopper(const Queue *queue, const AttentionJob *job, int blocks, int work_count);
 void launch_attention_merge(const Queue *queue, const AttentionJob *job, int rows);
 
 // ---- Sampling (sample.cu) ----

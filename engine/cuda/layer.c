@@ -146,6 +146,9 @@ static AttentionJob attention_job(const Pass *pass, const DeviceLayer *weights, 
         .token_bytes = plan->token_bytes,
         .rows = pass->tables.trunk.rows,
         .tables = pass->tables.tables,
+        .first_entry = pass->counts.decode_entries,
+        .filled = pass->tables.filled,
+        .unpacked = space->unpacked_kv,
         .work = pass->tables.trunk.decode_work,
         .queries = space->queries,
         .partials = space->partials,
@@ -156,12 +159,12 @@ static AttentionJob attention_job(const Pass *pass, const DeviceLayer *weights, 
 
 // Prompts whose KV is together too long to unpack take the portable kernel, which reads it as it is.
 static void attend_to_prompts(const Pass *pass, AttentionJob job) {
-    int first = pass->counts.decode_entries, blocks = pass->counts.table_entries - first;
+    int blocks = pass->counts.table_entries - job.first_entry;
     job.work = pass->tables.prefill_work;
     if (blocks <= pass->space->unpacked_blocks)
-        job = launch_attention_unpack(pass->queue, &job, first, blocks, pass->space->unpacked_kv);
-    bool is_fast = pass->queue->is_hopper && job.kv_type == KV_F16;
-    (is_fast ? launch_attention_hopper : launch_attention_prefill)(pass->queue, &job, pass->counts.prefill_work);
+        launch_attention_hopper(pass->queue, &job, blocks, pass->counts.prefill_work);
+    else
+        launch_attention_prefill(pass->queue, &job, pass->counts.prefill_work);
 }
 
 static void mix_attention(const Pass *pass, const DeviceLayer *weights, int index) {

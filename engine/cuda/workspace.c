@@ -48,7 +48,7 @@ Workspace workspace_take(Arena *arena, const Shape *shape, const EnginePlan *pla
     ARENA_TAKE(arena, space.normed, rows * shape->width);
     space.added = take_output(arena, space.split_rows, shape->width);
     take_for_mixers(&space, arena, shape, limits);
-    if (queue->is_hopper && plan->kv_type != KV_F16)
+    if (queue->is_hopper)
         space.unpacked_blocks = howmany(plan->context, BLOCK_TOKENS) + plan->slots;
     ARENA_TAKE(arena, space.unpacked_kv,
                (size_t)space.unpacked_blocks * BLOCK_TOKENS * kv_layer_offset(shape, KV_F16, 1));

@@ -65,6 +65,13 @@ def environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not name.startswith("BATON_")} | dict(extra or {})
 
 
+def tool_path(binary: Path, name: str) -> Path:
+    """A program of tests/tools, from the same build as the binary."""
+    path = binary.parent / "tests/tools" / name
+    assert path.exists(), f"{path} is missing: `make test-e2e` builds it"
+    return path
+
+
 class Daemon:
     def __init__(self, command: list[str], port: int, log_path: Path, env: Mapping[str, str] | None) -> None:
         self.command, self.port, self.log_path, self.env = command, port, log_path, env
@@ -224,9 +231,10 @@ class Cluster:
         port: int,
         wait: bool = True,
         env: Mapping[str, str] | None = None,
+        program: Path | None = None,  # in place of the binary
     ) -> D:
         log_path = self.directory / f"{len(self.daemons)}-{name}.log"
-        daemon = kind([*self.wrapper, str(self.binary), *map(str, arguments)], port, log_path, env)
+        daemon = kind([*self.wrapper, str(program or self.binary), *map(str, arguments)], port, log_path, env)
         self.daemons.append(daemon)
         if wait:
             daemon.wait_ready()
@@ -247,6 +255,12 @@ class Cluster:
         arguments = ["node", "-m", model or self.model, "--listen", f"tcp://{HOST}:{port}", "--name", name]
         arguments += ["--device", self.device, *self._sharing(), *_repeat("--store", stores), *options]
         return self.start(Daemon, name, arguments, port, wait)
+
+    def fake_node(self, name: str, *arguments: object) -> Daemon:
+        """A program of tests/tools that takes a model, a URL and these arguments."""
+        port = free_port()
+        arguments = (self.model, f"tcp://{HOST}:{port}", *arguments)
+        return self.start(Daemon, name, arguments, port, program=tool_path(self.binary, name))
 
     def router(self, *options: object, nodes: Peers, stores: Peers = (), port: int = 0, wait: bool = True) -> Router:
         port = port or free_port()

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-from cluster import ROOT, TINY_MODEL, Cluster, Router
+from cluster import ROOT, TINY_MODEL, Cluster, Router, tool_path
 from hub import Hub
-from text_driver import Ask, driver_path, text_driver
+from text_driver import Ask, text_driver
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -74,10 +74,7 @@ def story(tmp_path: Path, expected: Any) -> Path:
 
 @pytest.fixture(scope="session")
 def driver(pytestconfig: pytest.Config) -> Path:
-    path = driver_path(pytestconfig.getoption("baton"))
-    if not path.exists():
-        pytest.skip("tests/tools/text_driver is not built beside the binary")
-    return path
+    return tool_path(Path(pytestconfig.getoption("baton")).resolve(), "text_driver")
 
 
 @pytest.fixture(scope="module")

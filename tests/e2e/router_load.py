@@ -9,15 +9,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from cluster import HOST, ROOT, Cluster, Daemon, Router, free_port
+from cluster import HOST, ROOT, Cluster, Router
 
 
 def start_instant_fleet(cluster: Cluster, token_gap_ms: int) -> Router:
-    port = free_port()
-    command = [cluster.binary.parent / "tests/tools/instant_node", cluster.model, f"tcp://{HOST}:{port}", token_gap_ms]
-    cluster.daemons.append(Daemon(list(map(str, command)), port, cluster.directory / "instant.log", None))
-    cluster.daemons[-1].wait_ready()
-    return cluster.router(nodes=cluster.daemons[-1:])
+    return cluster.router(nodes=[cluster.fake_node("instant_node", token_gap_ms)])
 
 
 def http_request(path: str, fields: dict[str, object]) -> bytes:

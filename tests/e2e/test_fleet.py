@@ -9,7 +9,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from cluster import HOST, PATIENCE_S, TINY_MODEL, Daemon, free_port, wait_until
+from cluster import HOST, PATIENCE_S, TINY_MODEL, free_port, wait_until
 from wire import (
     CHAT,
     ENDLESS,
@@ -189,19 +189,10 @@ def test_a_stream_moves_to_another_node(cluster, fault):
         assert nodes[name].wait_exit() == 0
 
 
-def faulty_node(cluster):
-    """A node that takes the CPU for a card, which hangs at SIGUSR1 and faults at SIGUSR2."""
-    program, port = cluster.binary.parent / "tests/tools/faulty_node", free_port()
-    if not program.exists():
-        pytest.skip("tests/tools/faulty_node is not built beside the binary")
-    command = [str(program), str(TINY_MODEL), f"tcp://{HOST}:{port}"]
-    cluster.daemons.append(Daemon(command, port, cluster.directory / "faulty.log", None))
-    return cluster.daemons[-1]
-
-
+# faulty_node takes the CPU for a card, which hangs at SIGUSR1 and faults at SIGUSR2.
 @pytest.mark.parametrize(("order", "cause"), [(signal.SIGUSR1, "--step-timeout"), (signal.SIGUSR2, "the card's fault")])
 def test_a_node_whose_card_hangs_or_faults_exits_and_its_stream_goes_on(cluster, order, cause):
-    node, port = faulty_node(cluster), free_port()
+    node, port = cluster.fake_node("faulty_node"), free_port()
     router = cluster.router("--failover-wait", "2m", nodes=[node, f"tcp://{HOST}:{port}"])
     events = iter(Stream(router, CHAT, COUNTING))
     chunks = [next(events) for _ in range(5)]
@@ -213,7 +204,7 @@ def test_a_node_whose_card_hangs_or_faults_exits_and_its_stream_goes_on(cluster,
 
 
 def test_a_node_exits_when_its_card_hangs_in_a_copy(cluster):
-    node = faulty_node(cluster)
+    node = cluster.fake_node("faulty_node")
     router = cluster.router("--failover-wait", "0", nodes=[node])
     bodies = [{"prompt": [first, *range(10, 30)], "max_tokens": 1} for first in range(100, 132)]
     for body in bodies:

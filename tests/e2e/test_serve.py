@@ -110,8 +110,7 @@ def test_a_model_from_the_hub_is_fetched_once(cluster, hub):
 
 def test_the_first_run_falls_back_to_the_toy(cluster, hub, tmp_path):
     port = free_port()
-    command = [ROOT / "deploy/first-run.sh", cluster.binary, f"--port={port}", f"--cache-dir={tmp_path}/cache"]
-    serve = Router([*map(str, command), "--device=cpu"], port, tmp_path / "first-run.log", hub.env)
-    cluster.daemons.append(serve)
+    arguments = [cluster.binary, f"--port={port}", f"--cache-dir={tmp_path}/cache", "--device=cpu"]
+    serve = cluster.start(Router, "first-run", arguments, port, env=hub.env, program=ROOT / "deploy/first-run.sh")
     assert b'"choices"' in curl_line(serve)
     assert "Choosing Qwen" in serve.log and "answered 404" in serve.log and "toy" in serve.log

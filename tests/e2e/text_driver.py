@@ -10,10 +10,6 @@ from typing import Any
 Ask = Callable[..., Any]
 
 
-def driver_path(baton: str | Path) -> Path:
-    return Path(baton).resolve().parent / "tests/tools/text_driver"
-
-
 @contextmanager
 def text_driver(driver: Path, *arguments: str | Path) -> Iterator[Ask]:
     """Gives a function that sends its keyword arguments as one request, and returns the reply."""

@@ -8,8 +8,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "e2e"))
 
-from cluster import ROOT
-from text_driver import Ask, driver_path, text_driver
+from cluster import ROOT, tool_path
+from text_driver import Ask, text_driver
 
 CHAT_CHARACTERS, MESSAGE_CHARACTERS = 220_000, 2_200
 
@@ -63,7 +63,7 @@ def time_all_masks(ask: Ask, text: str) -> None:
 if __name__ == "__main__":
     if len(sys.argv) != 3:
         sys.exit(__doc__)
-    with text_driver(driver_path(ROOT / "build/baton"), sys.argv[1]) as driver:
+    with text_driver(tool_path(ROOT / "build/baton", "text_driver"), sys.argv[1]) as driver:
         sample = Path(sys.argv[2]).read_text()
         time_chats(driver, sample)
         time_all_masks(driver, sample)

@@ -194,8 +194,16 @@ D = TypeVar("D", bound=Daemon)
 Peers = Iterable[Daemon | str]
 
 
-def _repeat(option: str, peers: Peers) -> list[str]:
+def repeated(option: str, peers: Peers) -> list[str]:
     return [word for peer in peers for word in (option, peer if isinstance(peer, str) else peer.url)]
+
+
+def restart(*daemons: Daemon) -> None:
+    """Stops them all, the last first, and then starts them in order."""
+    for daemon in reversed(daemons):
+        daemon.stop()
+    for daemon in daemons:
+        daemon.start()
 
 
 class Cluster:
@@ -253,7 +261,7 @@ class Cluster:
         port = port or free_port()
         name = name or f"node-{len(self.daemons)}"
         arguments = ["node", "-m", model or self.model, "--listen", f"tcp://{HOST}:{port}", "--name", name]
-        arguments += ["--device", self.device, *self._sharing(), *_repeat("--store", stores), *options]
+        arguments += ["--device", self.device, *self._sharing(), *repeated("--store", stores), *options]
         return self.start(Daemon, name, arguments, port, wait)
 
     def fake_node(self, name: str, *arguments: object) -> Daemon:
@@ -264,7 +272,7 @@ class Cluster:
 
     def router(self, *options: object, nodes: Peers, stores: Peers = (), port: int = 0, wait: bool = True) -> Router:
         port = port or free_port()
-        arguments = ["router", "--port", port, *_repeat("--node", nodes), *_repeat("--store", stores), *options]
+        arguments = ["router", "--port", port, *repeated("--node", nodes), *repeated("--store", stores), *options]
         return self.start(Router, "router", arguments, port, wait)
 
     def serve(self, *options: object, port: int = 0, wait: bool = True, env: Mapping[str, str] | None = None) -> Router:

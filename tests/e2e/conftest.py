@@ -1,12 +1,13 @@
 """Fixtures. On a GPU machine: python3 -m pytest --device=cuda:0 [--model=MODEL] [--baton=BINARY]"""
 
 import json
+import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import pytest
-from cluster import ROOT, TINY_MODEL, Cluster, Router, tool_path
+from cluster import HOST, ROOT, TINY_MODEL, Cluster, Router, tool_path
 from hub import Hub
 from text_driver import Ask, text_driver
 
@@ -56,6 +57,15 @@ def hub(tmp_path: Path) -> Iterator[Hub]:
     hub = Hub(tmp_path / "huggingface")
     yield hub
     hub.close()
+
+
+@pytest.fixture
+def tls_files(tmp_path: Path) -> tuple[Path, Path]:
+    """A self-signed certificate for HOST, and its key."""
+    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
+    make = f"openssl req -x509 -newkey ed25519 -nodes -subj /CN=test -addext subjectAltName=IP:{HOST}".split()
+    subprocess.run([*make, "-out", certificate, "-keyout", key], check=True, capture_output=True)
+    return certificate, key
 
 
 @pytest.fixture(scope="session")

@@ -72,8 +72,8 @@ def complete(router: Router, prompt: list[int], max_tokens: int = 4, **extra: An
     return _reply(body, {"content": choice["text"]}, choice["logprobs"]["token_logprobs"])
 
 
-def user(text: str) -> Message:
-    return {"role": "user", "content": text}
+def user(content: Any) -> Message:
+    return {"role": "user", "content": content}
 
 
 def system(text: str) -> Message:

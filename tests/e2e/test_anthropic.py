@@ -3,7 +3,8 @@
 import anthropic
 import pytest
 from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
-from wire import Stream, post, user, validate
+from conversation import user
+from wire import Stream, post, validate
 
 pytestmark = pytest.mark.tiny
 PATH = "/v1/messages"

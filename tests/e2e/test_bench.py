@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import combinations
 from os.path import commonprefix
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -238,10 +239,8 @@ def test_a_bad_trace_is_refused_by_line(cluster: Cluster, line: str, message: st
     assert f"line 3: {message}" in cluster.run("bench", "--url", "x", f"trace={path}", status=1).stderr
 
 
-def test_loads_on_a_cluster_over_https(cluster: Cluster) -> None:
-    certificate, key = cluster.directory / "certificate.pem", cluster.directory / "key.pem"
-    make = f"openssl req -x509 -newkey ed25519 -nodes -subj /CN=test -addext subjectAltName=IP:{HOST}".split()
-    subprocess.run([*make, "-out", certificate, "-keyout", key], check=True, capture_output=True)
+def test_loads_on_a_cluster_over_https(cluster: Cluster, tls_files: tuple[Path, Path]) -> None:
+    certificate, key = tls_files
     router = cluster.router("--tls-cert", certificate, "--tls-key", key, nodes=[cluster.node()], wait=False)
     router.wait_for_log("serves")
     bench, trust = ["bench", "--json", "--url", f"https://{HOST}:{router.port}"], {"SSL_CERT_FILE": str(certificate)}

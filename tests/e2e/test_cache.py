@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from cluster import ROOT, Cluster, wait_until
+from cluster import ROOT, Cluster, repeated, wait_until
 from conversation import EAGER, complete, stored, wait_stored
 from wire import metrics
 
@@ -106,7 +106,7 @@ def test_an_export_moves_to_other_stores_and_a_cut_one_is_refused(cluster, direc
     assert file.stat().st_mode & 0o077 == 0
     assert file.stat().st_size < cache(cluster, "stats", "--dir", directory)["stored_bytes"] * 1.01
     stores = [cluster.store() for _ in range(3)]
-    places = [word for store in stores for word in ("--store", store.url)]
+    places = repeated("--store", stores)
     cache(cluster, "rm", "--all", *places)  # an earlier removal does not apply to an import
     cache(cluster, "import", file, *places)
     assert {entry["key"]: len(entry["stores"]) for entry in cache(cluster, "ls", *places)} == dict.fromkeys(all_keys, 2)

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import pytest
 from cluster import wait_until
-from conversation import DEBUG
-from wire import CHAT, Stream, cached, chat, chat_body, content, join_chunks, metrics, user, wait_for_nodes
+from conversation import DEBUG, user
+from wire import CHAT, Stream, cached, chat, chat_body, content, join_chunks, metrics, wait_for_nodes
 
 pytestmark = pytest.mark.tiny
 CLIENTS, TURNS_PER_FAULT, TURNS_PER_CONVERSATION = 8, 50, 8

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from cluster import TINY_MODEL
+from conversation import system, user
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from text_driver import text_driver
 
@@ -37,16 +38,8 @@ TAGS = ["<think>", "</think>", "<tool_call>", "<tool_response>", "</tool_respons
 NUMBERS = [0, -7, 2**63 + 5, -(2**63), 0.1, -0.0, 1.0, 1e15, 1e16, 1e-4, 1e-5, 123456.789, 1.5e300, 5e-324]
 
 
-def user(content):
-    return {"role": "user", "content": content}
-
-
 def assistant(content, **more):
     return {"role": "assistant", "content": content, **more}
-
-
-def system(content):
-    return {"role": "system", "content": content}
 
 
 def tool(content):

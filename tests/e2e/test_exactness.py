@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-from cluster import TINY_MODEL, Cluster, Router
+from cluster import TINY_MODEL, Cluster, Router, restart
 from conversation import EAGER, Reply, chat, complete, filler, stored, user
 
 pytestmark = pytest.mark.tiny
@@ -88,10 +88,7 @@ def test_facts_all_through_a_long_prompt_survive_a_restart(cluster: Cluster, col
     router = cluster.router(nodes=[node])
     messages = [user(f"{facts}\nSay: noted")]
     first = chat(router, messages)
-    for daemon in (router, node, store):
-        daemon.stop()
-    for daemon in (store, node, router):
-        daemon.start()
+    restart(store, node, router)
     for name, code in codes.items():
         question = [*messages, first.message, user(f"What is the code for {name}?")]
         reply = chat(router, question)

@@ -10,10 +10,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from cluster import HOST, PATIENCE_S, TINY_MODEL, free_port, wait_until
+from conversation import user
 from wire import (
     CHAT,
+    COUNTED,
+    COUNTING,
     ENDLESS,
+    USAGE,
     Stream,
+    busy_node,
     cached,
     chat,
     chat_body,
@@ -24,16 +29,12 @@ from wire import (
     post,
     status,
     summary,
-    user,
     wait_for_nodes,
 )
 
 pytestmark = pytest.mark.tiny
 TOKENS = "generated_tokens"
 SYSTEM = {"role": "system", "content": "You are an agent."}
-USAGE = {"stream_options": {"include_usage": True}, "return_token_ids": True}
-COUNTING = chat_body("Count from 100 to 300.", max_tokens=2000, **USAGE)
-COUNTED = ", ".join(map(str, range(100, 301))) + "."
 
 
 def start_nodes(cluster, count, *options, stores=()):
@@ -43,10 +44,6 @@ def start_nodes(cluster, count, *options, stores=()):
     router = cluster.router(nodes=nodes.values())
     wait_for_nodes(router, count)
     return nodes, router
-
-
-def busy_node(router):
-    return wait_until(lambda: [node["name"] for node in status(router)["nodes"] if node["running"]], "a busy node")[0]
 
 
 def converse(routers, questions):

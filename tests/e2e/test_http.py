@@ -4,11 +4,11 @@ import http.client
 import json
 import socket
 import ssl
-import subprocess
 
 import pytest
 from cluster import HOST, PATIENCE_S, free_port, wait_until
-from wire import CHAT, ENDLESS, Stream, cached, chat, chat_body, content, function, metrics, status, user
+from conversation import user
+from wire import CHAT, ENDLESS, Stream, cached, chat, chat_body, content, function, metrics, status
 
 pytestmark = pytest.mark.tiny
 CONTEXT = 1024
@@ -169,10 +169,8 @@ def test_web_pages_may_call_the_model_but_not_manage_the_fleet(cluster, router, 
     assert narrow.request("GET", "/v1/models", headers={"Origin": "https://other.example"}).status == 200
 
 
-def test_https(cluster, node, tmp_path):
-    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
-    make = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1".split()
-    subprocess.run([*make, "-out", certificate, "-keyout", key], check=True, capture_output=True)
+def test_https(cluster, node, tls_files):
+    certificate, key = tls_files
     router = cluster.router("--tls-cert", certificate, "--tls-key", key, nodes=[node], wait=False)
     router.wait_for_log("serves")
     assert router.listens()  # a client that says nothing does no harm

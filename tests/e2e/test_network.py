@@ -6,8 +6,7 @@ from contextlib import ExitStack
 import pytest
 from conversation import EAGER, stored
 from namespaces import Host, Wire
-from test_fleet import COUNTED, COUNTING, busy_node
-from wire import CHAT, Stream, chat, content, join_chunks, status, wait_for_nodes
+from wire import CHAT, COUNTED, COUNTING, Stream, busy_node, chat, content, join_chunks, status, wait_for_nodes
 
 pytestmark = pytest.mark.tiny
 
@@ -19,25 +18,25 @@ def cleanup():
 
 
 @pytest.fixture
-def hub(cleanup):
+def home(cleanup):
     """The host that the test itself is on."""
     host = Host(cleanup)
     cleanup.enter_context(host.entered())
     return host
 
 
-def test_partitions_cost_no_request_and_heal(hub, cleanup, cluster, tmp_path):
+def test_partitions_cost_no_request_and_heal(home, cleanup, cluster, tmp_path):
     (tmp_path / "key").write_text("0123456789abcdef" * 2)
     sealed, numbers = ("--cluster-key", tmp_path / "key"), itertools.count()
     store = cluster.store(*sealed, "--listen", "tcp://0.0.0.0:7001", port=7001)
     nodes, to_router, to_store, urls = {}, {}, {}, []
     for name in "ab":
         host = Host(cleanup)
-        to_router[name], to_store[name] = (Wire(next(numbers), (hub, host)) for _ in range(2))
+        to_router[name], to_store[name] = (Wire(next(numbers), (home, host)) for _ in range(2))
         urls.append(f"tcp://{to_router[name].address(host)}:7101")
         options = [*sealed, *EAGER, "--threads", 1, "--listen", "tcp://0.0.0.0:7101"]
         with host.entered():
-            stores = [f"tcp://{to_store[name].address(hub)}:7001"]
+            stores = [f"tcp://{to_store[name].address(home)}:7001"]
             nodes[name] = cluster.node(*options, stores=stores, name=name, port=7101, wait=False)
     router = cluster.router(*sealed, nodes=urls)
     wait_for_nodes(router, 2)
@@ -74,7 +73,7 @@ def test_partitions_cost_no_request_and_heal(hub, cleanup, cluster, tmp_path):
     assert (reply["baton"]["node"], reply["baton"]["tier"]) == (first, "store") and store.running
 
 
-def test_nodes_and_stores_are_followed_through_their_names(hub, cluster, tmp_path):
+def test_nodes_and_stores_are_followed_through_their_names(home, cluster, tmp_path):
     hosts = tmp_path / "hosts"
 
     def publish(*numbers):

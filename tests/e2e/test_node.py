@@ -5,6 +5,7 @@ from typing import Any
 import pytest
 from cluster import Cluster, Router
 from conversation import EAGER, chat, complete, least_memory, user
+from wire import metrics, wait_for_nodes
 
 pytestmark = pytest.mark.tiny
 
@@ -12,6 +13,12 @@ pytestmark = pytest.mark.tiny
 def story(router: Router, **sampling: Any) -> Any:
     request = {"model": "any", "messages": [user("Tell a story.")], "max_tokens": 80, "return_token_ids": True}
     return router.request("POST", "/v1/chat/completions", request | {"logprobs": True, "seed": 7} | sampling).json()
+
+
+def figure(router: Router, name: str, node: str = "") -> float:
+    """Of one node, or summed over all."""
+    wanted = f'node_{name}{{node="{node}'
+    return sum(value for sample, value in metrics(router).items() if sample.startswith(wanted))
 
 
 def test_drafts_and_their_slice_never_change_the_text(cluster: Cluster) -> None:
@@ -39,18 +46,11 @@ def test_streams_that_outgrow_vram_are_set_aside_and_all_finish(cluster: Cluster
     assert figure(router, "prefill_tokens_total") < 100  # it came back from RAM
 
 
-def figure(router: Router, name: str, node: str = "") -> float:
-    lines = router.request("GET", "/metrics").text.splitlines()
-    return sum(
-        float(line.split()[-1]) for line in lines if line.startswith(f"baton_node_{name}") and f'{node}"' in line
-    )
-
-
 def test_sigterm_hands_a_stream_to_another_node_through_the_store(cluster: Cluster) -> None:
     store = cluster.store()
     nodes = [cluster.node(*EAGER, "--drain-grace", 0, stores=[store], name=name) for name in ("a", "b")]
     router = cluster.router(nodes=nodes)
-    router.wait_for_log(r"(?s)node . at .*node . at ")
+    wait_for_nodes(router, 2)
     messages = [user("Count from 100 to 160.")]
     first = chat(router, messages, max_tokens=1).node
     stream = router.client.chat.completions.create(
@@ -63,15 +63,14 @@ def test_sigterm_hands_a_stream_to_another_node_through_the_store(cluster: Clust
     deltas = (choice.delta.content or "" for chunk in stream for choice in chunk.choices)
     text = "".join(next(deltas) for _ in range(5))
     nodes["ab".index(first)].stop()
+    other = "b" if first == "a" else "a"
     counted = ", ".join(map(str, range(100, 161))) + "."
     while len(text) < len(counted):
         text += next(deltas)
     assert text.startswith(counted)
-    router.wait_for(
-        lambda: figure(router, "generated_tokens_total", "b" if first == "a" else "a"), "the other's tokens"
-    )
+    router.wait_for(lambda: figure(router, "generated_tokens_total", other), "the other's tokens")
     assert figure(router, "fetched_bytes_total") > 0
-    assert figure(router, "prefill_tokens_total", "b" if first == "a" else "a") == 1
+    assert figure(router, "prefill_tokens_total", other) == 1
     stream.close()
 
 

@@ -6,6 +6,7 @@ import struct
 
 import openai
 import pytest
+from conversation import user
 from openai.types import Completion, Model
 from wire import (
     CHAT,
@@ -20,7 +21,6 @@ from wire import (
     join_chunks,
     post,
     summary,
-    user,
     validate,
 )
 

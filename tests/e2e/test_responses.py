@@ -4,9 +4,10 @@ import json
 
 import openai
 import pytest
-from cluster import wait_until
+from cluster import repeated, wait_until
+from conversation import user
 from openai.types.responses import Response, ResponseStreamEvent
-from wire import NO_THINKING, Stream, post, user, validate
+from wire import NO_THINKING, Stream, post, validate
 
 pytestmark = pytest.mark.tiny
 PATH = "/v1/responses"
@@ -111,7 +112,7 @@ def test_removing_a_tenant_erases_its_responses_and_nothing_else_does(cluster, t
     keys = tmp_path / "keys"
     keys.write_text("ann ann-key\nbob bob-key\n")
     stores = [cluster.store(), cluster.store()]
-    places = [word for store in stores for word in ("--store", store.url)]
+    places = repeated("--store", stores)
     router = cluster.router("--api-keys", keys, nodes=[cluster.node()], stores=stores)
     ann, bob = ({"Authorization": f"Bearer {name}-key"} for name in ("ann", "bob"))
 

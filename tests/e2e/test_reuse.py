@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pytest
-from cluster import Cluster, Daemon, Router
+from cluster import Cluster, Daemon, Router, restart
 from conversation import DEBUG, EAGER, Message, chat, complete, filler, least_memory, stored, system, user, wait_stored
 
 pytestmark = pytest.mark.tiny
@@ -117,10 +117,7 @@ def test_after_a_restart_the_same_prompt_and_a_longer_one_both_hit(cluster: Clus
     router = cluster.router(nodes=[node])
     prompts = [list(range(10, 110)), list(range(200, 300))]
     first = [complete(router, prompt) for prompt in prompts]
-    for daemon in (router, node, store):
-        daemon.stop()
-    for daemon in (store, node, router):
-        daemon.start()
+    restart(store, node, router)
     same, longer = complete(router, prompts[0]), complete(router, [*prompts[1][:-3], *range(50)])
     assert [(reply.tier, reply.cached) for reply in (same, longer)] == [("store", 96)] * 2
     assert same.tokens == first[0].tokens

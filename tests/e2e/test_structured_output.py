@@ -6,8 +6,9 @@ from typing import Literal
 import anthropic
 import openai
 import pytest
+from conversation import user
 from pydantic import BaseModel, Field
-from wire import CHAT, chat, chat_body, chat_both_ways, content, function, user
+from wire import CHAT, chat, chat_body, chat_both_ways, content, function
 
 pytestmark = pytest.mark.tiny
 THINKING = {"chat_template_kwargs": {"enable_thinking": True}}

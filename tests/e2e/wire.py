@@ -7,12 +7,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from cluster import HOST, PATIENCE_S, Router, wait_until
+from conversation import user
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from pydantic import TypeAdapter
 
 CHAT = "/v1/chat/completions"
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 ENDLESS = {"prompt": "Long ago", "ignore_eos": True, "max_tokens": 1_000_000}
+USAGE = {"stream_options": {"include_usage": True}, "return_token_ids": True}
 _adapters: dict[Any, TypeAdapter[Any]] = {}
 
 
@@ -21,10 +23,6 @@ def validate(kind: Any, value: Any) -> None:
     if kind not in _adapters:
         _adapters[kind] = TypeAdapter(kind)
     _adapters[kind].validate_json(json.dumps(value), strict=True)
-
-
-def user(content: Any) -> dict[str, Any]:
-    return {"role": "user", "content": content}
 
 
 def function(name: str, **properties: Any) -> dict[str, Any]:
@@ -71,6 +69,11 @@ def chat_body(messages: Any, **fields: Any) -> dict[str, Any]:
     """Greedy, and without thinking unless the fields say otherwise. A string is one user message."""
     messages = [user(messages)] if isinstance(messages, str) else messages
     return {"model": "any", "messages": messages, "temperature": 0, "max_tokens": 400, **NO_THINKING, **fields}
+
+
+# A reply that is known, and long enough to be interrupted.
+COUNTING = chat_body("Count from 100 to 300.", max_tokens=2000, **USAGE)
+COUNTED = ", ".join(map(str, range(100, 301))) + "."
 
 
 def chat(router: Router, messages: Any, headers: Mapping[str, str] | None = None, **fields: Any) -> Any:
@@ -130,6 +133,10 @@ def status(router: Router, headers: Mapping[str, str] | None = None) -> Any:
 
 def wait_for_nodes(router: Router, count: int) -> None:
     wait_until(lambda: [node["state"] for node in status(router)["nodes"]].count("ready") == count, "the nodes")
+
+
+def busy_node(router: Router) -> str:
+    return wait_until(lambda: [node["name"] for node in status(router)["nodes"] if node["running"]], "a busy node")[0]
 
 
 def metrics(router: Router, headers: Mapping[str, str] | None = None) -> dict[str, float]:

@@ -231,6 +231,10 @@ class Cluster:
         assert expected and not SANITIZER_REPORT.search(result.stderr), f"status {result.returncode}:\n{result.stderr}"
         return result
 
+    def report(self, *arguments: object, status: int = 0, env: Mapping[str, str] | None = None) -> Any:
+        """What a command prints with --json."""
+        return json.loads(self.run(*arguments, "--json", status=status, env=env).stdout)
+
     def start(
         self,
         kind: type[D],

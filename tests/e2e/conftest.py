@@ -74,6 +74,12 @@ def expected() -> Any:
     return json.loads(TINY_MODEL.with_name("expected.json").read_text())
 
 
+@pytest.fixture(scope="session")
+def tiny() -> Any:
+    """The tiny model, as gguf-py reads it."""
+    return pytest.importorskip("gguf").GGUFReader(TINY_MODEL)
+
+
 @pytest.fixture
 def story(tmp_path: Path, expected: Any) -> Path:
     """A file of about 300 tokens of simple English."""

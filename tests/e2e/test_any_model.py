@@ -1,6 +1,5 @@
 """What any trained model of the family must do. `make test-gpu MODEL=FILE` runs these and shows their figures."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from conversation import user
 
 @pytest.fixture
 def info(cluster: Cluster) -> Any:
-    model = json.loads(cluster.run("info", cluster.model, "--device", cluster.device, "--json").stdout)["model"]
+    model = cluster.report("info", cluster.model, "--device", cluster.device)["model"]
     if model["seeded"]:
         pytest.skip("seeded weights predict nothing")
     return model
@@ -22,7 +21,7 @@ def test_it_predicts_a_simple_story_as_the_reference_does(cluster: Cluster, stor
     base = cluster.directory / "base.bin"
 
     def ppl(*options: object) -> Any:
-        return json.loads(cluster.run("ppl", "-m", cluster.model, "--json", *options).stdout)
+        return cluster.report("ppl", "-m", cluster.model, *options)
 
     reference = ppl("-f", story, "--ctx", 96, "--device", "cpu", "--kv", "f16", "--save-logits", base)
     found = ppl("--base-logits", base, "--device", cluster.device)

@@ -1,4 +1,4 @@
-"""baton info and baton bench."""
+"""`baton bench`, and measure.py."""
 
 import json
 import random
@@ -18,28 +18,7 @@ from cluster import HOST, ROOT, TINY_MODEL, Cluster, free_port
 
 
 def rows_of(cluster: Cluster, *options: object) -> dict[str, Any]:
-    return {row["test"]: row for row in json.loads(cluster.run("bench", "--json", *options).stdout)["rows"]}
-
-
-def test_the_seeded_35b_has_the_real_files_tensors(cluster: Cluster) -> None:
-    report = json.loads(cluster.run("info", "seeded:35b", "--device", "cpu", "--vram", "8G", "--json").stdout)
-    counts = {name: entry["tensors"] for name, entry in report["types"].items()}
-    assert counts == {"F32": 368, "Q8_0": 260, "MXFP4": 80, "Q5_K": 40, "Q6_K": 3, "BF16": 2}
-    assert (report["model"]["weight_bytes"], report["model"]["mtp_bytes"]) == (22_171_582_976, 512_079_872)
-    token = report["per_token"]
-    assert (token["state_bytes"], token["f16_kv_bytes"]) == (62_914_560 + 2_949_120, 20_480)
-    assert (token["q8_kv_bytes"], token["q8q4_kv_bytes"]) == (10_880, 8_320)
-    assert token["shared_weight_bytes"] + token["expert_bytes"] + token["head_bytes"] == pytest.approx(2.73e9, rel=0.01)
-    assert report["memory_plan"]["total_bytes"] <= 8 << 30
-
-
-def test_info_names_a_damaged_tensor(cluster: Cluster) -> None:
-    damaged = bytearray(TINY_MODEL.read_bytes())
-    damaged[-2000:] = b"\xff" * 2000
-    path = cluster.directory / "damaged.gguf"
-    path.write_bytes(damaged)
-    assert "fingerprint" in cluster.run("info", TINY_MODEL, "--full").stdout
-    assert "not finite; download the file again" in cluster.run("info", path, "--full", status=1).stderr
+    return {row["test"]: row for row in cluster.report("bench", *options)["rows"]}
 
 
 def test_bench_measures_an_engine(cluster: Cluster) -> None:
@@ -151,7 +130,7 @@ def test_bench_measures_a_cluster_and_its_cache_over_a_restart(cluster: Cluster)
 
 def loads_of(cluster: Cluster, url: str, *arguments: object, status: int = 0) -> Any:
     Foreign.seen.clear()
-    report = json.loads(cluster.run("bench", "--json", "--url", url, *arguments, status=status).stdout)
+    report = cluster.report("bench", "--url", url, *arguments, status=status)
     warm_up = Foreign.seen.pop(0)
     for body in Foreign.seen:
         body["at"] -= warm_up["at"]
@@ -243,16 +222,16 @@ def test_loads_on_a_cluster_over_https(cluster: Cluster, tls_files: tuple[Path, 
     certificate, key = tls_files
     router = cluster.router("--tls-cert", certificate, "--tls-key", key, nodes=[cluster.node()], wait=False)
     router.wait_for_log("serves")
-    bench, trust = ["bench", "--json", "--url", f"https://{HOST}:{router.port}"], {"SSL_CERT_FILE": str(certificate)}
+    bench, trust = ["bench", "--url", f"https://{HOST}:{router.port}"], {"SSL_CERT_FILE": str(certificate)}
     assert "is not trusted" in cluster.run(*bench, status=1).stderr
     other_name = cluster.run("bench", "--url", f"https://localhost:{router.port}", env=trust, status=1)
     assert "hostname mismatch" in other_name.stderr
 
     loads = ["conversations=2,turns=2,prompt=40,message=6,reply=4", "background,prompt=8,reply=10k"]
-    chats, behind = json.loads(cluster.run(*bench, *loads, env=trust).stdout)["loads"]
+    chats, behind = cluster.report(*bench, *loads, env=trust)["loads"]
     assert chats["tiers"] == {"none": 2, "vram": 2} and 40 <= chats["cached_percent"] < 50
     assert (chats["input_tokens"], chats["output_tokens"]) == (180, 16) and 0 < behind["output_tokens"] < 10240
-    assert json.loads(cluster.run(*bench, "--chat", "prompt=5,reply=3", env=trust).stdout)["all"]["output_tokens"] == 3
+    assert cluster.report(*bench, "--chat", "prompt=5,reply=3", env=trust)["all"]["output_tokens"] == 3
 
 
 def test_measure_takes_a_figure_on_a_cluster_of_its_own(cluster: Cluster) -> None:
@@ -261,14 +240,3 @@ def test_measure_takes_a_figure_on_a_cluster_of_its_own(cluster: Cluster) -> Non
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0 and "from ram; up to 68 tokens read |" in result.stdout, result
     assert not list(cluster.directory.iterdir())
-
-
-def test_a_card_gives_the_perplexity_of_the_cpu(cluster: Cluster) -> None:
-    if cluster.device == "cpu":
-        pytest.skip("needs a card")
-    base, common = cluster.directory / "base.bin", ["ppl", "-m", cluster.model, "--json"]
-    text = ["-f", ROOT / "README.md", "--ctx", 64, "--chunks", 8]
-    reference = json.loads(cluster.run(*common, *text, "--device", "cpu", "--save-logits", base).stdout)
-    result = json.loads(cluster.run(*common, "--base-logits", base, "--device", cluster.device).stdout)
-    print(reference, result)
-    assert result["kl"] < 0.05 and result["perplexity"] == pytest.approx(reference["perplexity"], rel=0.05)

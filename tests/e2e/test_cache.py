@@ -1,7 +1,6 @@
 """`baton store` as a process, and `baton cache`."""
 
 import hashlib
-import json
 import random
 import re
 import shutil
@@ -23,7 +22,7 @@ def tokens(count, seed):
 
 
 def cache(cluster, *arguments, status=0):
-    return json.loads(cluster.run("cache", *arguments, "--json", status=status).stdout)
+    return cluster.report("cache", *arguments, status=status)
 
 
 def keys(cluster, *arguments):

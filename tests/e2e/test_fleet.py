@@ -1,6 +1,5 @@
 """Placement, failover and drain."""
 
-import json
 import shutil
 import signal
 import subprocess
@@ -257,7 +256,7 @@ def test_an_operator_sees_and_drains_the_fleet(cluster):
     assert nodes["a"].wait_exit() == 0
     rows = [line.split() for line in cluster.run("status", "--url", router.url).stdout.splitlines()]
     assert [row[:2] for row in rows[1:3]] == [["a", "down"], ["b", "ready"]]
-    assert json.loads(cluster.run("status", "--url", router.url, "--json").stdout)["tiers"]["vram"]["requests"] == 1
+    assert cluster.report("status", "--url", router.url)["tiers"]["vram"]["requests"] == 1
 
 
 def test_an_admin_makes_nodes_forget(cluster):

@@ -1,7 +1,5 @@
 """Files written by gguf-py, the format's own library, and baton ppl, which shows whether two of them are one model."""
 
-import json
-import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -11,13 +9,10 @@ from cluster import TINY_MODEL, Cluster
 
 gguf = pytest.importorskip("gguf")
 np = pytest.importorskip("numpy")
+
+from gguf_file import Tensors, write  # noqa: E402
+
 Type = gguf.GGMLQuantizationType
-Tensors = dict[str, tuple[Any, Any]]  # the stored array and its type
-
-
-@pytest.fixture(scope="module")
-def tiny() -> Any:
-    return gguf.GGUFReader(TINY_MODEL)
 
 
 @pytest.fixture
@@ -25,23 +20,8 @@ def tensors(tiny: Any) -> Tensors:
     return {tensor.name: (tensor.data, tensor.tensor_type) for tensor in tiny.tensors}
 
 
-def write(path: Path, tiny: Any, tensors: Tensors, keys: dict[str, Any] | None = None, **options: int) -> Path:
-    keys = {"general.architecture": "qwen35moe", **(keys or {})}
-    writer = gguf.GGUFWriter(path, keys["general.architecture"], **options)
-    for name, field in tiny.fields.items():
-        if not name.startswith("GGUF.") and name != "general.architecture":
-            writer.add_key_value(name, keys.get(name, field.contents()), *field.types)
-    for name, (data, kind) in tensors.items():
-        writer.add_tensor(name, data, raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
-
-
 def ppl(cluster: Cluster, model: Path, *options: object) -> Any:
-    return json.loads(cluster.run("ppl", "-m", model, "--device", "cpu", "--json", *options).stdout)
+    return cluster.report("ppl", "-m", model, "--device", "cpu", *options)
 
 
 def assert_one_model(cluster: Cluster, story: Path, models: Iterable[Path]) -> None:
@@ -107,21 +87,6 @@ def test_what_would_run_wrongly_is_named(cluster: Cluster, tiny: Any, tensors: T
     assert "blk.1.ssm_out.scale" in cluster.run("info", path, status=1).stderr
     path = write(cluster.directory / "mmproj.gguf", tiny, {}, {"general.architecture": "clip"})
     assert "vision projector" in cluster.run("info", path, status=1).stderr
-
-
-def test_perplexity_is_that_of_transformers(cluster: Cluster, expected: Any) -> None:
-    """A chunk whose scored half is a greedy continuation, so that its log-probabilities are known."""
-    case = next(case for case in expected["cases"] if case["name"] == "two-tokens")
-    tokens = case["ids"] + case["greedy_ids"][:10]
-    record = np.zeros(4 + 1024, "<u2").tobytes()
-    path = cluster.directory / "base.bin"
-    path.write_bytes(b"_logits_" + np.array([12, 1024, 1, *tokens], "<i4").tobytes() + record * 5)
-    result = ppl(cluster, TINY_MODEL, "--base-logits", path, "--kv", "f16")
-    assert result["tokens"] == 5
-    loss = -sum(step[0] for step in case["top_logprobs"][5:10]) / 5
-    assert math.log(result["perplexity"]) == pytest.approx(loss, abs=1e-3)
-    path.write_bytes(path.read_bytes()[:-1])
-    assert "cut short" in cluster.run("ppl", "-m", TINY_MODEL, "--base-logits", path, status=1).stderr
 
 
 def test_kl_tells_equal_from_close_from_wrong(cluster: Cluster, tiny: Any, tensors: Tensors, story: Path) -> None:

@@ -129,7 +129,7 @@ def test_removing_a_tenant_erases_its_responses_and_nothing_else_does(cluster, t
     assert status(erased, ann) == 200
 
     stores[1].kill()  # it misses the removal, and is told by the router
-    assert json.loads(cluster.run("cache", "rm", "--tenant", "ann", "--json", *places[:2]).stdout)["responses"] == 1
+    assert cluster.report("cache", "rm", "--tenant", "ann", *places[:2])["responses"] == 1
     later = make(ann)
     stores[1].start()
     wait_until(lambda: not cluster.run("cache", "rm", "--tenant", "ann", "--dry-run", *places[2:]).stderr, "its turn")

@@ -4,23 +4,17 @@ import json
 from types import SimpleNamespace
 
 import pytest
-from cluster import TINY_MODEL
 from hub import REPOSITORY
 
 gguf = pytest.importorskip("gguf")
 np = pytest.importorskip("numpy")
 
 from folder import CONFIG, is_centred, safetensors, stored_values, write_folder  # noqa: E402
-from test_model_files import write  # noqa: E402
+from gguf_file import write  # noqa: E402
 
 Type = gguf.GGMLQuantizationType
 INDEX, SHARD = "model.safetensors.index.json", "model-00002-of-00003.safetensors"
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12807982\n"
-
-
-@pytest.fixture(scope="module")
-def tiny():
-    return gguf.GGUFReader(TINY_MODEL)
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +42,7 @@ def converted(stored, matrices):
 
 
 def info(cluster, model, *options):
-    return json.loads(cluster.run("info", model, "--device", "cpu", "--full", "--json", *options).stdout)
+    return cluster.report("info", model, "--device", "cpu", "--full", *options)
 
 
 def assert_same_bytes(report, other):
@@ -99,7 +93,7 @@ def test_a_repository_is_fetched_and_runs(cluster, hub, released):
     shard = next(cluster.directory.glob(f"huggingface/**/{SHARD}"))
     shard.resolve().unlink()
     hub.downloads.clear()
-    report = json.loads(cluster.run("info", f"hf:{REPOSITORY}", "--json", env=hub.env).stdout)
+    report = cluster.report("info", f"hf:{REPOSITORY}", env=hub.env)
     assert report["model"]["name"] == "model" and hub.downloads == [(SHARD, 0)]
 
 

@@ -19,7 +19,7 @@ def test_mistyped_words_get_suggestions(cluster):
 
 def test_help_and_docs_show_only_options_that_exist(cluster):
     helps = {name: cluster.run(name, "--help").stdout for name in commands(cluster)}
-    assert all("Examples:" in text for text in helps.values())
+    assert "serve" in helps and all("Examples:" in text for text in helps.values())
     files = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("deploy/systemd/*")]
     for text in [*helps.values(), *(path.read_text() for path in files)]:
         for name, rest in re.findall(rf"baton ({'|'.join(helps)})\b([^\n`|#;]*)", text.replace("\\\n", "")):

@@ -143,7 +143,9 @@ def test_a_reply_goes_on_from_any_token(cluster, kind):
     def runs_on():
         """Waits for another token, or for the reply's end. Returns whether it is still running."""
         before = now = status(router)
+        deadline = time.monotonic() + PATIENCE_S
         while (live := now["tenants"][0]["running"] + now["tenants"][0]["waiting"]) and now[TOKENS] == before[TOKENS]:
+            assert time.monotonic() < deadline, "gave up waiting for a token"
             time.sleep(0.005)
             now = status(router)
         return live

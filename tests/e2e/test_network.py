@@ -62,10 +62,11 @@ def test_partitions_cost_no_request_and_heal(home, cleanup, cluster, tmp_path):
     to_store[second].heal()
     wait_for_nodes(router, 2)
     nodes[second].wait_for_log("the store .* is reachable")
-    for number in itertools.count():
+    for number in range(100):
         reply = chat(router, f"Say: healed {number}")
         if reply["baton"]["node"] == second:
             break
+    assert reply["baton"]["node"] == second
     position = reply["usage"]["prompt_tokens"] - 4
     nodes[second].wait_for(lambda: position in stored(nodes[second]), "a write")
     nodes[second].kill()

@@ -62,7 +62,8 @@ def test_the_official_client_holds_a_conversation(router):
     assert second.usage.prompt_tokens_details.cached_tokens == first.usage.prompt_tokens - 2
     assert (chunks[-1].baton["tier"], chunks[-1].baton["miss"]) == ("vram", None)
     assert chunks[-1].baton["timings"]["total_ms"] >= chunks[-1].baton["timings"]["first_token_ms"] > 0
-    assert f"request {first._request_id} {CHAT} status=200" in router.log and "48213." not in router.log
+    router.wait_for_log(f"(?s)request {first._request_id} {CHAT} status=200.*{CHAT} status=200")
+    assert "48213." not in router.log
 
 
 def test_reasoning_is_apart_from_content(router):

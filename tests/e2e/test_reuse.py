@@ -147,5 +147,5 @@ def test_an_unreachable_store_costs_only_recomputation(cluster: Cluster) -> None
     router = cluster.router(nodes=[node])
     reply = chat(router, [user("Say: alone")])
     assert (reply.text, reply.miss) == ("alone", "store unreachable")
-    assert store.url in node.log
+    node.wait_for_log(f"cannot use a store.*{store.url}")
     assert chat(router, [user("Say: alone")]).tier == "vram"

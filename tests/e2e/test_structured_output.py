@@ -75,7 +75,9 @@ def test_a_strict_tool_leaves_the_choice_to_the_model(router):
     assert chat_both_ways(router, "Call pet with kind=dog | age=7", tools=tools)["calls"] == [
         ["pet", '{"kind": "dog", "age": 7}']
     ]
-    for _, arguments in chat_both_ways(router, "Call pet with kind=bird | age=99", tools=tools)["calls"] or [(0, "")]:
+    calls = chat_both_ways(router, "Call pet with kind=bird | age=99", tools=tools)["calls"]
+    assert calls
+    for _, arguments in calls:
         Pet.model_validate_json(arguments)
 
 

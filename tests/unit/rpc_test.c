@@ -137,8 +137,8 @@ TEST(a_client_finds_a_restarted_server_and_repeats_nothing) {
         await_count(&seen.held_count, 1);
         rpc_server_close(server);
         await_count(&seen.failures, 1);
-        while (rpc_client_connected(client))
-            clock_sleep_ms(1);
+        for (int64_t end = clock_now_ms() + PATIENCE_MS; rpc_client_connected(client); clock_sleep_ms(1))
+            CHECK(clock_now_ms() < end);
         server = serve(url, &the_key);
     }
     rpc_client_close(client);

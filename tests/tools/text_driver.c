@@ -1,8 +1,8 @@
 // Lets Python check engine/text against other implementations: text_driver MODEL [TEMPLATE_FILE]
 // Each line of input is a JSON request, and gets a line of JSON that has the result or an "error":
-//   {"encode": TEXT}                        -> ids, cpu_seconds
-//   {"messages": [...], "tools": [...], ...} -> ids, text, marks, in_reasoning, cpu_seconds; takes the template's
-//   switches
+//   {"encode": TEXT}                        -> ids
+//   {"messages": [...], "tools": [...], and the template's switches}
+//                                           -> ids, text, marks, in_reasoning, cpu_seconds
 //   {"constraint": {...}, "wishes": [ID...], "seed": N, "in_reasoning": B}
 //                                           -> ids, events, is_whole, mask_seconds: a reply that takes each wish
 //                                              that its mask allows, and else a random token of the mask
@@ -53,9 +53,7 @@ static json_object *new_decoded(const Driver *driver, const TokenList *tokens) {
 
 static bool encode(const Driver *driver, Text text, json_object *reply, Error *error) {
     TokenList tokens = {0};
-    clock_t start = clock();
     bool ok = tokenizer_encode(driver->tokenizer, text, MATCH_ALL, &tokens, error);
-    json_object_object_add(reply, "cpu_seconds", new_seconds(start));
     json_object_object_add(reply, "ids", new_integers(tokens.ids, tokens.count));
     token_list_free(&tokens);
     return ok;

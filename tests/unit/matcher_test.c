@@ -24,13 +24,6 @@ static Grammar *compile(const char *text) {
     return grammar;
 }
 
-static TokenList encode(Text text) {
-    Error error;
-    TokenList tokens = {0};
-    CHECK_OK(tokenizer_encode(tiny_tokenizer(), text, MATCH_ALL, &tokens, &error), error);
-    return tokens;
-}
-
 // Also checks that `ahead`, which is up to LAG tokens behind, foresees the mask that follows.
 static bool is_accepted_after(const Lexicon *lexicon, const Grammar *grammar, const TokenList *tokens, int count,
                               int32_t token, Matcher *ahead) {
@@ -55,7 +48,7 @@ static void check_masks(const char *constraint_text, Text reply) {
     Grammar *grammar = compile(constraint_text);
     Lexicon *lexicon = lexicon_open(tiny_tokenizer());
     Matcher *matcher = matcher_open(lexicon, grammar, false), *ahead = matcher_open(lexicon, grammar, false);
-    TokenList tokens = encode(reply);
+    TokenList tokens = tiny_tokens(reply, MATCH_ALL);
     for (int count = 0; count < tokens.count; count++) {
         const uint32_t *mask = matcher_mask(matcher, &error);
         CHECK_OK(mask, error);
@@ -87,7 +80,7 @@ TEST(a_look_ahead_passes_the_end_of_reasoning_and_leaves_the_matcher_inside) {
     Grammar *grammar = compile("{'schema': {'const': 5}}");
     Lexicon *lexicon = lexicon_open(tiny_tokenizer());
     Matcher *matcher = matcher_open(lexicon, grammar, true);
-    TokenList tokens = encode(TEXT("x</think>\n\n5"));
+    TokenList tokens = tiny_tokens(TEXT("x</think>\n\n5"), MATCH_ALL);
     int32_t letter = tokens.ids[0];
     CHECK(has(matcher_mask_after(matcher, tokens.ids, 1), letter));
     const uint32_t *mask = matcher_mask_after(matcher, tokens.ids, tokens.count - 1);
@@ -104,7 +97,7 @@ TEST(drafts_that_are_too_ambiguous_do_not_fail_the_reply) {
                                "{'type': 'array', 'items': {'$ref': '#'}, 'maxItems': 3}]}}");
     Lexicon *lexicon = lexicon_open(tiny_tokenizer());
     Matcher *matcher = matcher_open(lexicon, grammar, false);
-    TokenList bracket = encode(TEXT("[")), reply = encode(TEXT("[[], [[]]]<|im_end|>"));
+    TokenList bracket = tiny_tokens(TEXT("["), MATCH_ALL), reply = tiny_tokens(TEXT("[[], [[]]]<|im_end|>"), MATCH_ALL);
     int32_t drafts[40];
     for (size_t i = 0; i < COUNT_OF(drafts); i++)
         drafts[i] = bracket.ids[0];

@@ -6,6 +6,7 @@
 #include "proto/key.h"
 #include "proto/node_methods.h"
 #include "tests/unit/check.h"
+#include "tests/unit/rig.h"
 
 enum { PATIENCE_MS = 60000, ROUNDS = 1000 };
 
@@ -80,8 +81,7 @@ TEST(damaged_requests_are_refused_or_finished_and_the_node_goes_on) {
     signals_hold();
     log_set_level(LOG_LEVEL_WARN);
     Error error;
-    Model *model = model_open(TINY_MODEL_PATH, &error);
-    CHECK_OK(model, error);
+    Model *model = rig_model(TINY_MODEL_PATH);
     pthread_t node = thread_start("node", run_node, model);
     RpcClient *client = rpc_client_open(&(RpcClientOptions){URL}, &error);
     RpcReply reply;

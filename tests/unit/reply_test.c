@@ -52,21 +52,13 @@ static void record(void *context, const ReplyEvent *event) {
     text_append(&transcript->text, event->text);
 }
 
-static TokenList spell(Text text, bool by_bytes) {
-    if (by_bytes)
-        return tiny_tokens_by_bytes(text);
-    TokenList tokens = {0};
-    Error error;
-    CHECK_OK(tokenizer_encode(tiny_tokenizer(), text, MATCH_ALL, &tokens, &error), error);
-    return tokens;
-}
-
 static char *parse(ReplyOptions options, const char *reply, bool by_bytes, bool complete) {
     Transcript transcript = {.last_kind = -1, .is_cut = !complete};
     options.sink = record;
     options.context = &transcript;
     ReplyParser *parser = reply_open(tiny_tokenizer(), &options);
-    TokenList tokens = spell(text_of_string(reply), by_bytes);
+    Text text = text_of_string(reply);
+    TokenList tokens = by_bytes ? tiny_tokens_by_bytes(text) : tiny_tokens(text, MATCH_ALL);
     for (int i = 0; i < tokens.count; i++)
         reply_push(parser, tokens.ids[i]);
     ReplySummary summary = reply_finish(parser, complete);
@@ -183,7 +175,7 @@ TEST(a_string_is_sent_as_it_comes) {
     Transcript transcript = {.last_kind = -1};
     ReplyParser *parser =
         reply_open(tiny_tokenizer(), &(ReplyOptions){.tools = tools(), .sink = record, .context = &transcript});
-    TokenList tokens = spell(TEXT("<tool_call>\n<function=f>\n<parameter=s>\nso far\n"), false);
+    TokenList tokens = tiny_tokens(TEXT("<tool_call>\n<function=f>\n<parameter=s>\nso far\n"), MATCH_ALL);
     for (int i = 0; i < tokens.count; i++)
         CHECK(reply_push(parser, tokens.ids[i]));
     CHECK_STRING(transcript.text.data, "F:f|A:{\"s\": \"so far");

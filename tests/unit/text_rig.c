@@ -17,6 +17,13 @@ const Tokenizer *tiny_tokenizer(void) {
     return tokenizer;
 }
 
+TokenList tiny_tokens(Text text, AddedMatch match) {
+    TokenList tokens = {0};
+    Error error;
+    CHECK_OK(tokenizer_encode(tiny_tokenizer(), text, match, &tokens, &error), error);
+    return tokens;
+}
+
 static int32_t byte_token(char byte) {
     static int32_t tokens[256];
     int32_t *token = &tokens[(uint8_t)byte];

@@ -8,6 +8,8 @@
 const Vocabulary *tiny_vocabulary(void);
 const Tokenizer *tiny_tokenizer(void);
 
+// A text that is refused fails the test.
+TokenList tiny_tokens(Text text, AddedMatch match);
 // A token for each added token in the text, and for each other byte.
 TokenList tiny_tokens_by_bytes(Text text);
 

@@ -7,15 +7,8 @@
 #include <pcre2.h>
 #include <utf8proc.h>
 
-static TokenList encode(Text text, AddedMatch match) {
-    TokenList tokens = {0};
-    Error error;
-    CHECK_OK(tokenizer_encode(tiny_tokenizer(), text, match, &tokens, &error), error);
-    return tokens;
-}
-
 static void check_round_trip(Text text, Text expected) {
-    TokenList tokens = encode(text, MATCH_ALL);
+    TokenList tokens = tiny_tokens(text, MATCH_ALL);
     Buffer decoded = {0};
     for (int i = 0; i < tokens.count; i++)
         text_append(&decoded, tokenizer_bytes(tiny_tokenizer(), tokens.ids[i]));
@@ -93,7 +86,7 @@ TEST(merges_follow_their_definition) {
         Buffer word = {0}, expected = {0}, actual = {0};
         append_random_pieces(&word, pieces, COUNT_OF(pieces), round % 10 ? 6 : 60, &seed);
         merge_slowly(buffer_string(&word), &expected);
-        TokenList tokens = encode(text_of_buffer(&word), MATCH_NONE);
+        TokenList tokens = tiny_tokens(text_of_buffer(&word), MATCH_NONE);
         for (int i = 0; i < tokens.count; i++) {
             buffer_append_byte(&actual, ' ');
             text_append(&actual, tokenizer_bytes(tiny_tokenizer(), tokens.ids[i]));
@@ -120,11 +113,11 @@ TEST(a_text_is_its_pieces_encoded_one_by_one) {
     for (uint64_t seed = 0, round = 0; round < 500; round++) {
         Buffer text = {0};
         append_random_pieces(&text, pieces, COUNT_OF(pieces), 100, &seed);
-        TokenList whole = encode(text_of_buffer(&text), MATCH_NONE);
+        TokenList whole = tiny_tokens(text_of_buffer(&text), MATCH_NONE);
         int done = 0;
         for (size_t at = 0; at < text.size; at = bounds[1]) {
             CHECK(pcre2_match(split, (PCRE2_SPTR)text.data, text.size, at, PCRE2_ANCHORED, found, NULL) > 0);
-            TokenList piece = encode((Text){text.data + at, bounds[1] - at}, MATCH_NONE);
+            TokenList piece = tiny_tokens((Text){text.data + at, bounds[1] - at}, MATCH_NONE);
             for (int i = 0; i < piece.count; i++)
                 CHECK(done < whole.count && whole.ids[done++] == piece.ids[i]);
             token_list_free(&piece);
@@ -169,7 +162,7 @@ TEST(long_runs) {
 
 TEST(added_tokens_are_matched_only_on_request) {
     for (AddedMatch match = MATCH_NONE; match <= MATCH_ALL; match++) {
-        TokenList tokens = encode(TEXT("<<think><|im_end|>[PAD1017]"), match);
+        TokenList tokens = tiny_tokens(TEXT("<<think><|im_end|>[PAD1017]"), match);
         int added = 0;
         for (int i = 0; i < tokens.count; i++)
             added += tokenizer_type(tiny_tokenizer(), tokens.ids[i]) != TOKEN_NORMAL;

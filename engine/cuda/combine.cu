@@ -37,7 +37,7 @@ static __device__ __forceinline__ float2 down(const Product &product, ExpertChoi
     commit_copies();
     await_copies<0>();
     stream.multiply(staged + lane / 8 * 16, 1, units);
-    return {stream.result().x * weight, stream.result().z * weight};
+    return {stream.sums.total().x * weight, stream.sums.total().z * weight};
 }
 
 static __device__ __forceinline__ void combine_row(const CombineJob &job, int row, const ExpertChoice *choices,

@@ -75,8 +75,8 @@ struct Unit {
         run<SECOND>(scales + FIRST, (CODE_WORDS * WARP + 8 * FIRST + lane / 4 * SECOND) * 4, move);
     }
 
-    __device__ void load_shared(const uint8_t *unit) {
-        for_each_run(lane_index(), [=](auto vector, int offset) { return at<decltype(vector)>(unit + offset); });
+    __device__ void load_shared(const uint8_t *unit, int lane = lane_index()) {
+        for_each_run(lane, [=](auto vector, int offset) { return at<decltype(vector)>(unit + offset); });
     }
 
     __device__ void store(uint8_t *unit, int lane) {
@@ -248,6 +248,35 @@ struct UnitFloat : Unit<16 * HALVES, 0> {
             a[r] = codes[16 * plane + 4 * step + r];
     }
 };
+
+// For 8 tokens, laid out as the c of mma(). Steps alternate between the two, so that they need not wait for each other.
+struct UnitSums {
+    float of_steps[2][4];
+
+    __device__ float4 total() const {
+        const auto &[even, odd] = of_steps;
+        return {even[0] + odd[0], even[1] + odd[1], even[2] + odd[2], even[3] + odd[3]};
+    }
+};
+
+// Adds a unit in shared memory, times some eights of tokens, to their sums. `input` is this lane's row for
+// load_matrices(): its token is lane % 8, and it starts 8 * (lane / 8) columns into the unit.
+template <class U, int EIGHTS = 1, int EIGHT_BYTES = 0>
+__device__ __forceinline__ void multiply_unit(UnitSums *sums, const uint8_t *bytes, const uint8_t *input, int lane) {
+    uint32_t a[4], b[EIGHTS][2][4];
+    U unit = {};
+    unit.load_shared(bytes, lane);
+#pragma unroll
+    for (int i = 0; i < 2 * EIGHTS; i++)
+        load_matrices(b[i / 2][i % 2], input + i / 2 * EIGHT_BYTES + i % 2 * UNIT_COLUMNS);
+#pragma unroll
+    for (int i = 0; i < 4 * U::PLANES; i++) {
+        unit.unpack(a, i % 4, i / 4);
+#pragma unroll
+        for (int eight = 0; eight < EIGHTS; eight++)
+            mma(sums[eight].of_steps[i % 2], a, b[eight][i / 2 % 2][i % 2 * 2], b[eight][i / 2 % 2][i % 2 * 2 + 1]);
+    }
+}
 
 template <class UnitType>
 struct FormatTag {

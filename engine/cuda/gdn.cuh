@@ -85,4 +85,10 @@ __device__ inline const Half *convolved(const GdnJob &job, const Chunk &chunk, i
     return job.convolved + (size_t)chunk.row * conv_channels(job) + conv_head * GDN_HEAD_SIZE;
 }
 
-void launch_gdn_scan(const Queue *queue, const GdnJob *job, int prompts);
+// The work on a run of the step's chunks.
+struct ChunkRun : GdnJob {
+    int first, end;
+    bool beside; // a scan runs beside work on other chunks, which starts once the scan has waited for both
+};
+
+void launch_gdn_scan(const Queue *queue, const ChunkRun &job, int prompts);

@@ -13,6 +13,16 @@ constexpr int TOKENS = CHUNK_TOKENS;
 using HeadTile = SharedTile<GDN_HEAD_SIZE>;
 constexpr int HEAD_TILE_BYTES = TOKENS * HeadTile::ROW_BYTES;
 
+// As in product.cuh. The fence drops what L1 may still hold of an earlier layer, as a wait would.
+static __device__ void await_input(const ChunkRun &job, const char *name) {
+    job.beside ? __threadfence() : await_earlier_kernels(name);
+}
+
+static __device__ void await_neighbour(const ChunkRun &job) {
+    if (job.beside && blockIdx.x + blockIdx.y == 0)
+        await_earlier_kernels("beside");
+}
+
 // The convolution's past when `tokens` of a prompt are consumed. What lies before its start, the state has.
 static __device__ void load_past(Convolution &convolution, const GdnJob &job, const Prompt &prompt, int tokens,
                                  int channel) {
@@ -118,15 +128,16 @@ static __device__ __forceinline__ void substitute(float (&rest)[TOKENS + 1], con
         substitute<LENGTH - 16>(rest, below, beta, solve);
 }
 
-static __global__ void __launch_bounds__(SOLVE_THREADS, 5) gdn_solve(KERNEL_JOB(GdnJob) job) {
+static __global__ void __launch_bounds__(SOLVE_THREADS, 5) gdn_solve(KERNEL_JOB(ChunkRun) job) {
     __shared__ __align__(128) uint8_t tiles[2][HEAD_TILE_BYTES];
     __shared__ float log_decay[TOKENS], beta[TOKENS];
     release_next_kernel();
-    Chunk chunk = job.chunks[blockIdx.y];
+    int index = job.first + (int)blockIdx.y;
+    Chunk chunk = job.chunks[index];
     int head = (int)blockIdx.x, key_head = head % job.key_heads, first = warp_index() * 16;
-    ChunkFactors &factors = job.factors[blockIdx.y * job.value_heads + head];
+    ChunkFactors &factors = job.factors[index * job.value_heads + head];
     HeadTile queries = {tiles[0]}, keys = {tiles[1]};
-    await_earlier_kernels();
+    await_input(job, "gdn_solve");
     queries.fill<TOKENS, SOLVE_THREADS>(convolved(job, chunk, key_head), conv_channels(job), chunk.count);
     keys.fill<TOKENS, SOLVE_THREADS>(convolved(job, chunk, job.key_heads + key_head), conv_channels(job), chunk.count);
     commit_copies();
@@ -172,19 +183,20 @@ static __global__ void __launch_bounds__(SOLVE_THREADS, 5) gdn_solve(KERNEL_JOB(
     for (int i = 0; i <= TOKENS; i++)
         rest[i] = i == (int)threadIdx.x ? 1 : 0;
     substitute<TOKENS>(rest, below, beta[threadIdx.x], factors.solve + threadIdx.x);
+    await_neighbour(job);
 }
 
 // ---- Norm and gate: a block for each value head of each chunk. Bound by memory. ----
 
 constexpr int FINISH_WARPS = 8;
 
-static __global__ void __launch_bounds__(FINISH_WARPS *WARP) gdn_finish(KERNEL_JOB(GdnJob) job) {
+static __global__ void __launch_bounds__(FINISH_WARPS *WARP) gdn_finish(KERNEL_JOB(ChunkRun) job) {
     constexpr int EACH = TOKENS / FINISH_WARPS;
     release_next_kernel();
-    Chunk chunk = job.chunks[blockIdx.y];
+    Chunk chunk = job.chunks[job.first + blockIdx.y];
     int head = (int)blockIdx.x, first = warp_index() * EACH;
     float4 norm = at<float4>(job.norm + lane_index() * 4), outputs[EACH], gates[EACH];
-    await_earlier_kernels();
+    await_input(job, "gdn_finish");
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
         size_t row = chunk.row + min(first + i, chunk.count - 1);
@@ -196,12 +208,31 @@ static __global__ void __launch_bounds__(FINISH_WARPS *WARP) gdn_finish(KERNEL_J
     for (int i = 0; i < EACH; i++)
         if (first + i < chunk.count)
             write_mixed(job, chunk.row + first + i, head, outputs[i] * QUERY_SCALE, norm, gates[i]);
+    await_neighbour(job);
 }
 
+constexpr int OVERLAPPED_CHUNKS = 16; // at least
+
 void launch_gdn_chunks(const Queue *queue, const GdnJob *job, int prompts, int chunks) {
+    auto solve = [&](ChunkRun run) {
+        launch<gdn_solve>(queue, dim3(job->value_heads, run.end - run.first), SOLVE_THREADS, 0, run);
+    };
+    auto finish = [&](ChunkRun run) {
+        launch<gdn_finish>(queue, dim3(job->value_heads, run.end - run.first), FINISH_WARPS * WARP, 0, run);
+    };
     launch<gdn_convolve>(queue, dim3(conv_heads(*job), chunks), CONV_THREADS, 0, *job);
     launch<gdn_save_history>(queue, dim3(conv_heads(*job), prompts), WARP, 0, *job);
-    launch<gdn_solve>(queue, dim3(job->value_heads, chunks), SOLVE_THREADS, 0, *job);
-    launch_gdn_scan(queue, job, prompts);
-    launch<gdn_finish>(queue, dim3(job->value_heads, chunks), FINISH_WARPS * WARP, 0, *job);
+    // One prompt's scan, at two blocks a head, may leave half of the card idle.
+    bool overlaps = queue->is_hopper && prompts == 1 && chunks >= OVERLAPPED_CHUNKS &&
+                    4 * job->value_heads <= queue->multiprocessors;
+    int middle = overlaps ? chunks / 2 : 0;
+    if (overlaps) {
+        solve({*job, 0, middle});
+        launch_gdn_scan(queue, {*job, 0, middle, true}, prompts);
+    }
+    solve({*job, middle, chunks, overlaps});
+    launch_gdn_scan(queue, {*job, middle, chunks, overlaps}, prompts);
+    if (overlaps)
+        finish({*job, 0, middle, true});
+    finish({*job, middle, chunks});
 }

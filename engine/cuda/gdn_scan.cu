@@ -106,7 +106,7 @@ struct Stage {
 
 template <class Products>
 struct Scan {
-    const GdnJob &job;
+    const ChunkRun &job;
     int head, key_head, channel;
     float state[GDN_HEAD_SIZE / 8][4] = {};
 
@@ -181,13 +181,17 @@ struct Scan {
     }
 
     __device__ __forceinline__ void run(const Prompt &prompt) {
-        const Chunk *chunks = job.chunks + prompt.first_chunk;
-        const ChunkFactors *factors = job.factors + prompt.first_chunk * job.value_heads + head;
-        int last = prompt.chunk_count - 1;
-        if (prompt.position)
+        int first = max(prompt.first_chunk, job.first);
+        int last = min(prompt.first_chunk + prompt.chunk_count, job.end) - first - 1;
+        const Chunk *chunks = job.chunks + first;
+        const ChunkFactors *factors = job.factors + first * job.value_heads + head;
+        if (job.first) // the scan before this one writes the state
+            await_earlier_kernels("gdn_scan");
+        if (prompt.position || job.first)
             load_state(prompt.state);
         Chunk next = chunks[0], after_next = chunks[min(1, last)];
         await_earlier_kernels("gdn_scan");
+        release_next_kernel();
         Stage{0}.fetch(job, next, *factors, head, key_head);
         for (int index = 0; index <= last; index++) {
             Chunk chunk = next;
@@ -209,8 +213,7 @@ struct Scan {
 };
 
 template <bool HOPPER>
-static __global__ void __launch_bounds__(THREADS) gdn_scan(KERNEL_JOB(GdnJob) job) {
-    release_next_kernel();
+static __global__ void __launch_bounds__(THREADS) gdn_scan(KERNEL_JOB(ChunkRun) job) {
     Prompt prompt = job.prompts[blockIdx.y];
     int head = (int)blockIdx.x / HEAD_BLOCKS;
     int channel = ((int)blockIdx.x % HEAD_BLOCKS * WARPS + warp_index()) * 16 + lane_index() / 4 * 2;
@@ -222,10 +225,12 @@ static __global__ void __launch_bounds__(THREADS) gdn_scan(KERNEL_JOB(GdnJob) jo
 #endif
 }
 
-void launch_gdn_scan(const Queue *queue, const GdnJob *job, int prompts) {
-    dim3 grid(job->value_heads * HEAD_BLOCKS, prompts);
+// Taking all of the shared memory keeps the work beside it on other multiprocessors.
+void launch_gdn_scan(const Queue *queue, const ChunkRun &job, int prompts) {
+    dim3 grid(job.value_heads * HEAD_BLOCKS, prompts);
     if (queue->is_hopper)
-        launch<gdn_scan<true>>(queue, grid, THREADS, GroupProducts::STAGES * STAGE_BYTES, *job);
+        launch<gdn_scan<true>>(queue, grid, THREADS,
+                               job.beside ? HOPPER_SHARED_BYTES : GroupProducts::STAGES * STAGE_BYTES, job);
     else
-        launch<gdn_scan<false>>(queue, grid, THREADS, STAGE_BYTES, *job);
+        launch<gdn_scan<false>>(queue, grid, THREADS, STAGE_BYTES, job);
 }

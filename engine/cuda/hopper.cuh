@@ -47,6 +47,14 @@ struct SharedBarrier {
                      "l"(from), "r"(bytes), "r"(shared_address(this))
                      : "memory");
     }
+
+    // The same for weights that are read once.
+    __device__ void stream_in(void *to, const void *from, int bytes) {
+        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+                     "[%3], %4;" ::"r"(shared_address(to)),
+                     "l"(from), "r"(bytes), "r"(shared_address(this)), "l"(streaming_policy())
+                     : "memory");
+    }
 };
 
 // Between ordinary accesses to shared memory and those of bulk copies or group products.

@@ -264,10 +264,14 @@ typedef struct {
     Routing routing;
     NormJob norm;   // matvec, FEW_TOKENS: when set, the input is this norm's result, made on the way in
     Bytes prefetch; // matvec: weights to bring into L2 for a later kernel
-    bool beside;    // runs beside the GEMM before it, which has seen to it that their inputs are ready
+    bool beside;    // runs beside the kernel before it, which has seen to it that their inputs are ready
 } ProductSet;
 
 void launch_matvec(const Queue *queue, const ProductSet *set);
+
+// Takes neither F32 weights nor OUTPUT_ADD, and only splits of a multiple of STREAM_COLUMNS.
+enum { STREAM_ROWS = 128, STREAM_COLUMNS = 128, STREAM_TOKENS = 16 };
+void launch_matvec_hopper(const Queue *queue, const ProductSet *set);
 
 // Tiles of 128 rows by 64 tokens, or of 256 by 128; the large ones take no F32 weights.
 enum { GEMM_ROWS = 128, GEMM_TOKENS = 64 };

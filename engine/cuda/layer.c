@@ -180,7 +180,7 @@ static void mix_attention(const Pass *pass, const DeviceLayer *weights, int inde
 
 static Bytes fetch_ahead(Pass *pass, size_t size) {
     const Matrix *head = &pass->device->weights.output;
-    if (pass->counts.rows > MATVEC_TOKENS || !pass->shape->expert_count || pass->layer < 0)
+    if (!pass->few || !pass->shape->expert_count || pass->layer < 0)
         return (Bytes){0};
     Bytes bytes = {pass->ahead, MIN(size, (size_t)(head->units + head->expert_bytes - pass->ahead))};
     pass->ahead += bytes.size;

@@ -108,11 +108,6 @@ static __device__ float4 sum_of_shares(float4 sum, uint8_t *ring, int share, int
     return sum;
 }
 
-// The first has waited for the routing before it lets this one start, which can therefore load its weights early.
-static __device__ bool is_second_of_experts(const Product &product) {
-    return product.routed && product.kind != OUTPUT_SWIGLU;
-}
-
 template <Input INPUT, class U>
 static __device__ __forceinline__ void multiply(const MatvecJob &job, const BlockPart &part, const TokenTile &tile,
                                                 int warp) {
@@ -124,7 +119,7 @@ static __device__ __forceinline__ void multiply(const MatvecJob &job, const Bloc
     uint8_t *ring = dynamic_shared() + warp * WEIGHT_RING_BYTES;
     WeightStream<U> stream(ring, UnitRow::find(product.matrix, tile.expert, row_tile, part.first_unit + share), sharing,
                            units, is_early);
-    if (INPUT == STORED && is_second_of_experts(product))
+    if (INPUT == STORED && product.routed && !is_first_of_experts(product))
         await_earlier_kernels("matvec_routed");
 
     int row = row_tile * UNIT_ROWS + lane / 4 * 2,
@@ -168,7 +163,7 @@ static __device__ __forceinline__ void multiply(const MatvecJob &job, const Bloc
         stream.multiply(input, sharing, units);
     }
 
-    float4 sum = sum_of_shares(stream.result(), ring, share, sharing);
+    float4 sum = sum_of_shares(stream.sums.total(), ring, share, sharing);
     if (results > 0)
         writer.put(writer.kind, even, sum.x, sum.z);
     if (results > 1)
@@ -180,7 +175,7 @@ static __global__ void __maxnreg__(INPUT == NORMED_FEW ? 80 : 64) matvec(KERNEL_
     BlockPart part(job);
     int warp = uniform_warp_index();
     const Product &product = job.set.products[part.product];
-    if (INPUT == STORED && product.routed && !is_second_of_experts(product))
+    if (INPUT == STORED && is_first_of_experts(product))
         await_earlier_kernels("matvec_routed");
     TokenTile tile = INPUT == CHOSEN ? await_chosen_tile(job, part, warp) : TokenTile::find(job, part);
     with_format(product.matrix.format, [&](auto tag) {

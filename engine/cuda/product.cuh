@@ -3,6 +3,11 @@
 
 #include "engine/cuda/formats.cuh"
 
+// The first waits for the routing before it lets the second start, which can therefore load its weights early.
+static __host__ __device__ inline bool is_first_of_experts(const Product &product) {
+    return product.routed && product.kind == OUTPUT_SWIGLU;
+}
+
 // A product's blocks are numbered [token tile][split][row block].
 struct ProductBlocks {
     int first, end; // in the grid
@@ -25,7 +30,7 @@ struct ProductJob {
         blocks[index] = {first,
                          first + row_blocks * splits * tiles,
                          row_blocks,
-                         product.routed && product.kind == OUTPUT_SWIGLU ? set.routing.experts_used : 1,
+                         is_first_of_experts(product) ? set.routing.experts_used : 1,
                          __builtin_ctz(splits),
                          product.matrix.columns / UNIT_COLUMNS / splits,
                          sharing_shift};

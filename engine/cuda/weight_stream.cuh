@@ -13,7 +13,7 @@ struct WeightStream {
     StreamAddress own;   // this lane's part of the slot
     const uint8_t *next; // this lane's part of the first unit that is not yet asked for
     int stride, unfetched, slot = 0;
-    float sums[2][4] = {};
+    UnitSums sums = {};
 
     // Takes `count` units, each `skip` on from the last. A kernel that is early asks for them one by one: that is
     // enough to keep memory busy, and a longer queue would hold up the loads of the kernel that it is waiting for.
@@ -28,32 +28,19 @@ struct WeightStream {
         }
     }
 
-    // Multiplies the next `count` units. `input` is this lane's row for load_matrices(): its token is lane % 8, and it
-    // starts 8 * (lane / 8) columns into the first unit. Copies committed since the last unit's must have landed.
+    // Multiplies the next `count` units, as multiply_unit() does. Copies committed since the last unit's must have
+    // landed.
     __device__ __forceinline__ void multiply(const uint8_t *input, int skip, int count) {
 #pragma unroll 1
         for (; count > 0; count--, input += skip * UNIT_COLUMNS * sizeof(Half)) {
-            uint32_t a[4], b[2][4];
-            U unit = {};
             await_copies<DEPTH - 1>();
             __syncwarp();
-            unit.load_shared(ring + slot);
-            load_matrices(b[0], input);
-            load_matrices(b[1], input + UNIT_COLUMNS);
-#pragma unroll
-            for (int i = 0; i < 4 * U::PLANES; i++) {
-                unit.unpack(a, i % 4, i / 4);
-                mma(sums[i % 2], a, b[i / 2 % 2][i % 2 * 2], b[i / 2 % 2][i % 2 * 2 + 1]);
-            }
+            multiply_unit<U>(&sums, ring + slot, input, lane_index());
             __syncwarp();
             fetch(own);
             int step = slot == (DEPTH - 1) * U::BYTES ? -(DEPTH - 1) * U::BYTES : U::BYTES;
             slot += step, own += step;
         }
-    }
-
-    __device__ float4 result() const {
-        return {sums[0][0] + sums[1][0], sums[0][1] + sums[1][1], sums[0][2] + sums[1][2], sums[0][3] + sums[1][3]};
     }
 
   private:

@@ -32,6 +32,7 @@ static const Scenario scenarios[] = {
     {"deep-tail", FOR_KV, 0, {{20000, 37}}, 2},
     {"deep-decode", FOR_KV, 2, {{33023, 1}}, 2},
     {"captures", 0, 1, {{40, 1, {1}}, {0, 200, {1, 64, 65, 198}}, {255, 70, {2, 3, 63, 70}}}, 2},
+    {"long-captures", 0, 1, {{100, 1000, {450, 514, 999}}}, 1},
     {"small-mix", FOR_QUICK, 1, {{9, 1, {1}}, {0, 9, {2, 7}}, {250, 12, {12}}}, 1},
     {"moved", 0, 1, {{0, 260}, {100, 30}}, 3, .moves = true},
     {"nan-decode", 0, 2, {{70, 1, .is_poisoned = true}, {300, 1}}, 2},

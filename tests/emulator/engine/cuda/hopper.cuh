@@ -31,6 +31,8 @@ struct alignas(8) SharedBarrier {
         count(0, -size);
     }
 
+    void stream_in(void *to, const void *from, int size) { copy_in(to, from, size); }
+
   private:
     void count(int arrived, int announced) {
         missing = (int16_t)(missing - arrived), bytes += announced;
